@@ -59,7 +59,12 @@ def megabytes(processes):
     return {role: process.memory_info().rss / 1e6 for role, process in processes.items()}
 
 
+missed = []
+
+
 def report(case, figure, target, is_met):
+    if not is_met:
+        missed.append(case)
     print(f"| {case} | {figure} | {target} | {'met' if is_met else 'MISSED'} |", flush=True)
 
 
@@ -67,9 +72,13 @@ def main(description, *cases):
     by_name = {case.__name__: case for case in cases}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"some of: {', '.join(by_name)} (default: all)")
-    names = parser.parse_args().cases
+    parser.add_argument("--check", action="store_true", help="exit with status 1 if a target is missed")
+    options = parser.parse_args()
+    names = options.cases
     if unknown := set(names) - set(by_name):
         parser.error(f"there is no case {unknown.pop()}")
     print("| Case | Measured | Target | |\n|---|---|---|---|")
     for name in names or by_name:
         by_name[name]()
+    if options.check and missed:
+        sys.exit(f"Missed: {'; '.join(missed)}")
