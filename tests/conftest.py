@@ -19,8 +19,29 @@ with contextlib.suppress(ImportError):  # the tests for a real GPU need no Hypot
     hypothesis.settings.load_profile("ci")  # the same examples in every run, and no limits on their time
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-standin-repeats",
+        action="store_true",
+        help="leave out each `gpu` test that has a `standin` case, which does the same on the stand-in",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--no-standin-repeats"):
+        covered = {(item.path, item.originalname) for item in items if has_parameter(item, "standin")}
+        repeats = [
+            item for item in items if item.get_closest_marker("gpu") and (item.path, item.originalname) in covered
+        ]
+        config.hook.pytest_deselected(items=repeats)
+        items[:] = [item for item in items if item not in repeats]
     items.sort(key=scheduling.rank)
+
+
+def has_parameter(item, value):
+    return hasattr(item, "callspec") and any(
+        isinstance(each, str) and each == value for each in item.callspec.params.values()
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -31,7 +52,7 @@ def pytest_xdist_make_scheduler(config, log):
 @pytest.fixture(scope="session", autouse=True)
 def no_settings_of_the_user(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("GRAINFLOW_")]:
+        for name in [name for name in os.environ if name.startswith(("GRAINFLOW_", "CUPY_ACCELERATORS"))]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield

@@ -33,7 +33,7 @@ KEY = bytes(range(200, 232))
 OTHER_KEY = bytes(range(32))
 EVERYWHERE = ("cpu", "standin", "gpu")
 CUDA = ("standin", "gpu")
-COMPUTING = ("cpu", "gpu")  # the stand-in does next to no arithmetic
+COMPILING_MUCH = ("cpu", "gpu")  # the stand-in gets these only when it runs the tests marked `gpu`
 CHECKS = {}
 
 
@@ -407,11 +407,8 @@ def test_a_shortage_is_told_from_other_errors(backend):
 @on(*CUDA, own_process=True)
 def test_a_sticky_fault_is_fatal_whatever_was_raised(backend):
     lane = backend.lane()
-    if "STANDIN_DEVICE_FOLDER" in os.environ:
-        control.inject_fault(700)
-    else:
-        source = 'extern "C" __global__ void crash() { *(volatile int*)8 = 1; }'
-        backend.xp.RawKernel(source, "crash")((1,), (1,), ())
+    source = 'extern "C" __global__ void crash() { *(volatile int*)8 = 1; }'
+    backend.xp.RawKernel(source, "crash")((1,), (1,), ())
     assert backend.diagnose(ValueError()) is Fault.FATAL
     assert in_new_thread(backend.diagnose, KeyError()) is Fault.FATAL
     assert lane.is_idle()
@@ -490,7 +487,7 @@ def test_the_generator_has_numpys_methods_and_signatures(backend):
             assert parameters(getattr(rng, name)) == parameters(getattr(reference, name)), name
 
 
-@on(*EVERYWHERE)
+@on(*COMPILING_MUCH)
 def test_draws_have_numpys_shapes_and_dtypes(backend):
     rng = backend.generator(KEY)
     for draw in DRAWS:
@@ -558,19 +555,16 @@ def test_philox_gets_64_bits_and_a_fixed_size(backend):
 def test_a_generator_kept_in_a_grains_state_goes_on_after_a_move(backend):
     rng = backend.generator(KEY)
     rng.random(5), rng.laplace()
-    if backend.kind == "cuda":
-        rng.bit_generator._state[:8] = 1  # the stand-in's draws leave the states as they were
     pickled = pickle.dumps(rng)
     with mock.patch.object(current, "_device", backend):
         moved = pickle.loads(pickled)
     with mock.patch.object(current, "_device", None):
         on_a_client = pickle.loads(pickled)
     assert fetch(backend, rng.laplace()) == fetch(backend, moved.laplace()) == on_a_client.laplace()
-    if backend.kind == "cuda":
-        assert_array_equal(*(fetch(backend, each.bit_generator._state) for each in (rng, moved)))
+    assert_array_equal(fetch(backend, rng.random(5)), fetch(backend, moved.random(5)))
 
 
-@on(*COMPUTING)
+@on(*COMPILING_MUCH)
 def test_draws_depend_on_the_whole_seed_and_not_on_the_lane(backend):
     def draws(key):
         rng = backend.generator(key)
@@ -580,7 +574,7 @@ def test_draws_depend_on_the_whole_seed_and_not_on_the_lane(backend):
     assert (draws(KEY[:7] + b"\0" + KEY[8:]) != draws(KEY)).mean() > 0.99
 
 
-@on(*COMPUTING)
+@on(*COMPILING_MUCH)
 def test_distributions_have_the_right_moments(backend):
     rng, reference = backend.generator(KEY), np.random.default_rng(0)
     for method, *args in [
@@ -607,7 +601,7 @@ def test_distributions_have_the_right_moments(backend):
     assert_allclose(np.cov(drawn.T), covariance, atol=0.08)
 
 
-@on(*COMPUTING)
+@on(*COMPILING_MUCH)
 def test_picks_and_shuffles_are_right(backend):
     rng = backend.generator(KEY)
     assert set(fetch(backend, rng.integers(-1, 1, 1000, endpoint=True))) == {-1, 0, 1}

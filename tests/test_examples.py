@@ -1,6 +1,6 @@
 """The examples, run as a user runs them: on the CPU, on the stand-in device and on a real GPU.
 
-On the stand-in their own CUDA kernels compute, built by gcc, so only random draws go unchecked there.
+A test for a GPU that has no `standin` case meets the stand-in under `python -m standin_device`.
 """
 
 import math
@@ -20,19 +20,21 @@ from PIL import ExifTags, Image, ImageFilter
 import standin_device
 from cuda_clusters import gpu_cluster, standin_cluster
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 KERNELS = {
     name: source
     for example in EXAMPLES
     for source, name in re.findall(r'r"""([^"]*"C" __global__ void (\w+).*?)"""', example.read_text(), re.DOTALL)
 }
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+SLOW_STANDIN = pytest.param("standin", marks=pytest.mark.slow)
 everywhere = pytest.mark.parametrize("place", ["cpu", "standin", GPU])
 
 
 @pytest.fixture(scope="module")
 def standin_address(tmp_path_factory):
-    with standin_cluster(tmp_path_factory.mktemp("standin"), plain_c_kernels=list(KERNELS)) as cluster:
+    with standin_cluster(tmp_path_factory.mktemp("standin")) as cluster:
         yield cluster.address
 
 
@@ -65,6 +67,19 @@ def run(place, request, tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run_example
+
+
+@pytest.fixture
+def python(place, request):
+    """Runs Python in a process of its own, as a client of the place's shared cluster, and gives what it printed."""
+    environment = os.environ | {"GRAINFLOW_ADDRESS": request.getfixturevalue(f"{place}_address")}
+
+    def run_python(*arguments):
+        process = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        assert process.returncode == 0, process.stderr
+        return process.stdout
+
+    return run_python
 
 
 @pytest.fixture
@@ -124,17 +139,29 @@ def test_bad_arguments_are_explained(refusal, command, reason):
 # Pi
 
 
-@pytest.mark.parametrize("place", ["cpu", GPU])
-def test_pi_is_within_its_statistical_error(run):
-    estimate, darts, _ = numbers(run("pi", "--grains", 20))
-    assert darts == 20e6
-    assert abs(estimate - math.pi) < 4 * math.sqrt(math.pi * (4 - math.pi) / darts)
+def is_pi(estimate, darts):
+    """Within four standard errors."""
+    return abs(estimate - math.pi) < 4 * math.sqrt(math.pi * (4 - math.pi) / darts)
 
 
-@pytest.mark.parametrize("place", ["standin"])
-def test_pi_runs_on_cupy(run):
-    estimate, darts, _ = numbers(run("pi", "--grains", 2))
-    assert darts == 2e6 and 0 <= estimate <= 4
+@pytest.mark.parametrize(("place", "grains"), [("cpu", 20), ("standin", 3), pytest.param("gpu", 20, marks=GPU.marks)])
+def test_pi_is_within_its_statistical_error(run, grains):
+    estimate, darts, _ = numbers(run("pi", "--grains", grains))
+    assert darts == grains * 1e6 and is_pi(estimate, darts)
+
+
+@pytest.mark.parametrize("place", [SLOW_STANDIN, GPU])
+def test_the_readmes_sample_prints_pi(python):
+    sample = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert is_pi(float(python("-c", sample)), darts=1e8)
+
+
+@pytest.mark.timeout(300)  # the stand-in takes most of a minute of one core
+@pytest.mark.parametrize("place", [SLOW_STANDIN, GPU])
+def test_the_demo_prints_pi(python):
+    output = python("-m", "grainflow", "demo")
+    (darts,), (estimate,) = (numbers(re.search(pattern, output)[0]) for pattern in (r"\S+ darts", r"pi is about \S+"))
+    assert darts >= 1e8 and is_pi(estimate, darts)
 
 
 def test_a_script_with_a_cluster_of_its_own_gives_the_same_answer(run):
@@ -276,7 +303,7 @@ def clusters_in(output):
     return np.array(sorted(numbers(line) for line in output.splitlines() if "points around" in line))
 
 
-@everywhere
+@pytest.mark.parametrize("place", ["cpu", SLOW_STANDIN, GPU])
 def test_kmeans_finds_planted_clusters(run):
     rng = np.random.default_rng(1)
     planted = [(30_000, (0, 0)), (60_000, (90, 10)), (90_000, (-20, 70))]

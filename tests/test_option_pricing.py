@@ -8,7 +8,9 @@ import pytest
 from test_examples import cpu_address, gpu_address, numbers, place, refusal, run, standin_address  # noqa: F401
 
 # ruff: noqa: F811
-real_devices = pytest.mark.parametrize("place", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+everywhere = pytest.mark.parametrize(
+    "place", ["cpu", pytest.param("standin", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 MARKET = "--spot", 42, "--strike", 40, "--rate", 0.1, "--volatility", 0.2, "--years", 0.5
 
 
@@ -24,7 +26,7 @@ def by_quadrature(dates, sign):
     return math.exp(-0.1 * 0.5) * (weights * np.maximum(sign * (average - 40), 0)).sum()
 
 
-@real_devices
+@everywhere
 @pytest.mark.parametrize(("flags", "sign"), [([], 1), (["--put"], -1)])
 def test_a_european_option_matches_black_scholes(run, flags, sign):
     price, error, paths, exact, _ = numbers(run("option_pricing", *MARKET, "--grains", 4, *flags))
@@ -32,17 +34,11 @@ def test_a_european_option_matches_black_scholes(run, flags, sign):
     assert paths == 4e6 and abs(price - exact) < 4 * error < 0.011
 
 
-@real_devices
+@everywhere
 @pytest.mark.parametrize(("flags", "sign"), [([], 1), (["--put"], -1)])
 def test_an_asian_option_matches_quadrature(run, flags, sign):
     price, error, paths = numbers(run("option_pricing", "asian", *MARKET, "--dates", 2, "--grains", 4, *flags))
     assert paths == 2e6 and abs(price - by_quadrature(2, sign)) < 4 * error < 0.013
-
-
-@pytest.mark.slow  # it compiles a dozen kernels
-@pytest.mark.parametrize("place", ["standin"])
-def test_it_runs_on_cupy(run):
-    assert "from 38,460 paths" in run("option_pricing", "asian", "--grains", 2)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import standin_device
-from standin_device import Card, MigSlice
+from standin_device import Card, MigSlice, build
 
 UNAVAILABLE = standin_device.unavailable_reason()
 pytestmark = pytest.mark.skipif(UNAVAILABLE is not None, reason=str(UNAVAILABLE))
@@ -159,10 +160,11 @@ def test_a_fault_comes_late_and_sticks_to_every_stream(run):
         innocent.synchronize()
 
         guilty.launch_host_func(called.append, "skipped")
-        assert raised(runtime.CUDARuntimeError, guilty.synchronize).status == 710
+        assert str(raised(runtime.CUDARuntimeError, guilty.synchronize)).startswith("cudaErrorAssert: device-side")
         assert raised(runtime.CUDARuntimeError, innocent.synchronize).status == 710
         assert raised(runtime.CUDARuntimeError, cupy.empty, 1 << 20).status == 710
-        assert raised(driver.CUDADriverError, kernels.scale, values, 2).status == 710
+        error = raised(driver.CUDADriverError, kernels.scale, values, 2)
+        assert (error.status, str(error)) == (710, "CUDA_ERROR_ASSERT: device-side assert triggered")
         assert runtime.eventQuery(event.ptr) == 710
         assert not any(event.done for _ in range(10))
         assert called == []
@@ -261,72 +263,272 @@ def test_lanes_go_on_while_one_waits(run):
     assert run(scenario) == [[100 * number] * 8 for number in range(4)]
 
 
-def test_kernels_with_twins_compute(run):
-    def cupys_own():
+def test_kernels_compute_from_their_source(run):
+    def ready_made():
         import cupy
-        import numpy
 
-        host = numpy.arange(6, dtype="float32").reshape(2, 3)
-        values = cupy.asarray(host)
-        assert (values + values).tolist() == (host + host).tolist()
-        assert (values + 1.5).tolist() == (host + 1.5).tolist()
-        assert float(values[0, 1] + values[1, 2]) == 6
-        assert cupy.ascontiguousarray(values.T[::-1]).tolist() == host.T[::-1].tolist()
-        assert values.astype("int64").tolist() == host.tolist()
-        assert (cupy.rint(values * values / 3) - cupy.arange(3)).tolist() == [[0, -1, -1], [3, 4, 6]]
-        assert int((values <= 3).sum()) == 4
-        cube = numpy.random.default_rng(0).integers(99, size=(2, 3, 4))
-        for name in ("sum", "min", "argmin"):
-            for axis in (None, 0, 1, 2):
-                assert getattr(cupy.asarray(cube), name)(axis).tolist() == getattr(cube, name)(axis).tolist()
-        values.fill(4)
-        values += values
-        assert (values.get() == 8).all()
-
-    def ready_made_and_registered():
-        import cupy
-        import numpy
-
-        from standin_device import control, kernels
+        from standin_device import kernels
 
         left, right, out = cupy.empty((3, 300), "float32")
         kernels.scale(kernels.add(kernels.fill(left, 1), kernels.fill(right, 2), out), 3)
         assert (out.get() == 9).all()
 
-        @control.twin("shift")
-        def shift(grid, block, values, by):
-            values[: grid[0] * block[0]] += by
-
-        source = 'extern "C" __global__ void shift(float* v, const int by) { v[threadIdx.x] += by; }'
-        cupy.RawKernel(source, "shift")((1,), (2,), (out, numpy.int32(-4)))
-        assert out[:3].tolist() == [5, 5, 9]
-
-    def from_their_own_source():
+    def every_float16():
         import cupy
         import numpy
 
-        source = """extern "C" __global__ void number(double* out, float step) {
-            const int at = blockIdx.y * blockDim.x + threadIdx.x;
-            out[at] = sqrt(1.0 * at * at) * step;
+        left = numpy.arange(2**16, dtype="uint16").view("float16")
+        right = numpy.random.default_rng(0).permutation(left)
+        with numpy.errstate(all="ignore"):
+            assert numpy.array_equal((cupy.asarray(left) + cupy.asarray(right)).get(), left + right, equal_nan=True)
+
+    def philoxs_known_answer():
+        import cupy
+
+        philox = cupy.random.Philox4x3210(size=256)
+        cupy.random._generator_api.init_curand(philox.generator, philox.state(), 0, 256)
+        words = philox.random_raw((4, 256)).get().view("uint32")
+        assert words[:, 0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+    def darts_counted_with_cupys_default_accelerator():
+        import cupy
+
+        from standin_device import control
+
+        x, y = darts = cupy.random.Generator(cupy.random.Philox4x3210(1)).random((2, 1_000_000), dtype="float32")
+        hits = int((x * x + y * y <= 1).sum())
+        assert any(record.name.startswith("cupy_cub_sum") for record in control.timeline())
+        x, y = darts.get()
+        assert hits == (x * x + y * y <= 1).sum()
+
+    run(ready_made, every_float16, philoxs_known_answer, darts_counted_with_cupys_default_accelerator)
+
+
+@pytest.mark.slow
+def test_raw_kernels_have_cudas_threads_and_memory(run):
+    def indices_and_atomics():
+        import cupy
+
+        source = """extern "C" __global__ void visit(int* visits, int* total) {
+            const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+            const int z = blockIdx.z * blockDim.z + threadIdx.z;
+            visits[(z * gridDim.y * blockDim.y + y) * gridDim.x * blockDim.x + x] += 1;
+            atomicAdd(total, STEP);
         }"""
-        out = cupy.empty(6)
-        cupy.RawKernel(source, "number")((1, 2), (3,), (out, numpy.float32(0.5)))
-        assert out.tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
+        visits, total = cupy.zeros(24 * 30, "int32"), cupy.zeros(1, "int32")
+        cupy.RawKernel(source, "visit", ("-DSTEP=2",))((2, 3, 4), (5, 3, 2), (visits, total))
+        assert (visits.get() == 1).all() and total.tolist() == [2 * 24 * 30]
 
-    def random_draws_at_least_run():
-        from cupy import random
+    def barriers_and_shuffles():
+        import cupy
+        import numpy
 
-        generator = random.Generator(random.Philox4x3210(1, size=256))
-        assert generator.random(3, dtype="float32").get().shape == (3,)
-        assert generator.standard_normal((2, 2)).get().shape == (2, 2)
+        source = """extern "C" __global__ void mix(int* out) {
+            extern __shared__ int staged[];
+            const int own = threadIdx.x;
+            staged[own] = own;
+            __syncthreads();
+            out[own] = staged[63 - own];
+            out[64 + own] = __shfl_sync(~0u, own, 3, 8);
+            out[128 + own] = __shfl_up_sync(~0u, own, 2);
+            out[192 + own] = __shfl_down_sync(~0u, own, 2, 16);
+            out[256 + own] = __shfl_xor_sync(~0u, own, 5);
+        }"""
+        out, own = cupy.empty((5, 64), "int32"), numpy.arange(64)
+        cupy.RawKernel(source, "mix")((1,), (64,), (out,), shared_mem=256)
+        expected = 63 - own, own // 8 * 8 + 3, own - 2 * (own % 32 >= 2), own + 2 * (own % 16 < 14), own ^ 5
+        assert numpy.array_equal(out.get(), expected)
 
-    run(
-        cupys_own,
-        ready_made_and_registered,
-        from_their_own_source,
-        random_draws_at_least_run,
-        plain_c_kernels=["number"],
-    )
+    def templates_and_a_modules_variable():
+        import cupy
+        import numpy
+
+        source = """__device__ double kept;
+            template <class T> __global__ void keep(T value) { kept = value; }
+            template <class T> __global__ void recall(T* out) { *out = kept; }"""
+        module = cupy.RawModule(code=source, name_expressions=["keep<short>", "recall<double>"])
+        module.get_function("keep<short>")((1,), (1,), (numpy.int16(-7),))
+        module.get_function("recall<double>")((1,), (1,), (out := cupy.empty(1),))
+        assert out.tolist() == [-7]
+
+    run(indices_and_atomics, barriers_and_shuffles, templates_and_a_modules_variable)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerators", ["cub", ""])
+def test_cupys_routines_agree_with_numpy(run, monkeypatch, accelerators):
+    def scenario():
+        import cupy
+        import numpy
+
+        rng = numpy.random.default_rng(0)
+        table = rng.random((7, 600))
+        on_host = table, rng.integers(50, size=5000), rng.normal(size=700).astype("float16"), table + 1j * table[::-1]
+        on_device = [cupy.asarray(array) for array in on_host]
+
+        def results(xp, reals, counts, halves, complexes):
+            return {
+                "sums": [reals.sum(), reals.sum(0), reals.sum(1), complexes.sum(), (1 + reals / 99).prod(1)],
+                "extremes": [reals.min(), reals.max(1), reals.argmax(), reals.argmin(), reals.argmin(1), halves.max()],
+                "scans": [reals.cumsum(), reals.cumsum(0), reals.cumsum(1), (1 + reals / 99).cumprod(1)],
+                "histograms": [xp.bincount(counts), xp.histogram(reals, xp.asarray([0.1, 0.5, 0.6]))[0]],
+                "sorts": [xp.sort(reals), xp.argsort(counts, kind="stable"), xp.lexsort(counts.reshape(2, -1))],
+                "products": [reals @ reals.T, reals[:, :3].T @ reals[:, 3:8], complexes @ complexes.T],
+                "others": [reals[reals > 0.5], xp.exp(complexes), xp.sqrt(halves * halves)],
+            }
+
+        expected = results(numpy, *on_host)
+        for group, arrays in results(cupy, *on_device).items():
+            for number, (array, wanted) in enumerate(zip(arrays, expected[group], strict=True)):
+                numpy.testing.assert_allclose(array.get(), wanted, err_msg=f"{group} {number}", strict=True)
+
+    monkeypatch.setenv("CUPY_ACCELERATORS", accelerators)
+    run(scenario)
+
+
+@pytest.mark.slow
+def test_precompiled_routines_run_late_and_take_their_time(run):
+    def scenario():
+        import cupy
+        import numpy
+
+        from standin_device import control
+
+        values = cupy.asarray([[3.0, 1.0], [2.0, 4.0]])
+        rng = cupy.random.Generator(cupy.random.Philox4x3210(1, size=256))
+        cupy.cuda.Device().synchronize()
+        for name, routine in {
+            "execute_dist": lambda: rng.random(4),
+            "cub_device_reduce": values.sum,
+            "thrust_argsort": values.argsort,
+            "cublas_gemm": lambda: values @ values,
+        }.items():
+            control.set_kernel_seconds(name, 0.01)
+            with cupy.cuda.Stream(non_blocking=True) as stream:
+                result = routine()
+            record = control.timeline()[-1]
+            assert (record.name, record.stream) == (name, stream.ptr)
+            assert abs(record.end_s - record.start_s - 0.01) < 1e-6
+            assert not numpy.array_equal(result.get(), result.get(stream=stream)), name
+
+    run(scenario)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mistake", "status"),
+    [
+        ("a wild pointer", 700),
+        ("a pageable pointer", 700),
+        ("an overrun", 700),
+        ("endless recursion", 700),
+        ("a failed assertion", 710),
+        ("a trap", 719),
+        ("a draw into a wild pointer", 700),
+        ("a sum of a wild pointer", 700),
+    ],
+)
+def test_a_kernel_that_crashes_is_a_late_and_sticky_fault(run, monkeypatch, mistake, status):
+    def scenario():
+        import os
+
+        import cupy
+        import numpy
+        from cupy.cuda import runtime
+
+        source = """
+            __device__ __noinline__ int descend(volatile int* above) {
+                volatile int here = *above;
+                return here ? descend(&here) + here : 0;
+            }
+            extern "C" __global__ void wild() { *(volatile int*)8 = 1; }
+            extern "C" __global__ void store(char* bytes, int at) { bytes[at] = 1; }
+            extern "C" __global__ void recurse(int* one) { *one = descend(one); }
+            extern "C" __global__ void check(int* one) { assert(*one == 0); }
+            extern "C" __global__ void trap() { __trap(); }"""
+
+        def launch(name, *arguments):
+            cupy.RawKernel(source, name)((1,), (1,), arguments)
+
+        pageable, page, one = numpy.zeros(8), cupy.empty(4096, "uint8"), cupy.asarray([1], "int32")
+        wild = cupy.ndarray(8, "float64", cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(8, 64, None, 0), 0))
+        rng = cupy.random.Generator(cupy.random.Philox4x3210(1, size=256))
+        launch("store", page, numpy.int32(4095))
+        cupy.cuda.Device().synchronize()
+        {
+            "a wild pointer": lambda: launch("wild"),
+            "a pageable pointer": lambda: launch("store", numpy.uint64(pageable.ctypes.data), numpy.int32(0)),
+            "an overrun": lambda: launch("store", page, numpy.int32(4096)),
+            "endless recursion": lambda: launch("recurse", one),
+            "a failed assertion": lambda: launch("check", one),
+            "a trap": lambda: launch("trap"),
+            "a draw into a wild pointer": lambda: rng.standard_normal(8, out=wild),
+            "a sum of a wild pointer": wild.sum,
+        }[os.environ["MISTAKE"]]()
+        runtime.memGetInfo()  # the kernel has not run yet
+        return [raised(runtime.CUDARuntimeError, call).status for call in (one.get, runtime.memGetInfo)]
+
+    monkeypatch.setenv("MISTAKE", mistake)
+    assert run(scenario) == [status, status]
+
+
+@pytest.mark.slow
+def test_what_cannot_run_says_so_and_does_no_harm(run):
+    def scenario():
+        import cupy
+
+        def launch(body, name="odd"):
+            cupy.RawKernel(f'extern "C" __global__ void odd(int* out) {{ {body} }}', name)((1,), (1,), (values,))
+
+        values = cupy.asarray([[[1.0, 2.0]]] * 2)
+        message = str(raised(NotImplementedError, launch, "*out = __brev(*out);"))
+        assert "cannot run odd" in message and "__brev" in message
+        ptx = 'asm("mov.u32 %0, %%smid;" : "=r"(*out));'
+        assert "cannot run odd" in str(raised(NotImplementedError, launch, ptx))
+        raised(cupy.cuda.compiler.CompileException, launch, "try { throw 1; } catch (int) {}")  # g++ would take it
+        assert "CUDA_ERROR_NOT_FOUND" in str(raised(cupy.cuda.driver.CUDADriverError, launch, "", "absent"))
+        for generator in (cupy.random.XORWOW, cupy.random.MRG32k3a):
+            assert "use cupy.random.Philox4x3210" in str(raised(NotImplementedError, generator))
+        batched = raised(NotImplementedError, cupy.matmul, values, values.transpose(0, 2, 1))
+        assert "has no cupy_backends.cuda.libs.cublas.gemmStridedBatchedEx" in str(batched)
+        return float(values.sum())
+
+    assert run(scenario) == 6
+
+
+def test_racing_processes_build_once_and_see_the_whole_file(tmp_path):
+    script = """
+import pathlib, sys
+from standin_device import build
+build.CACHE = pathlib.Path(sys.argv[1])
+# This compiler notes each run, and leaves half its output in place for a while.
+compiler = 'echo run >> "$0/runs"; echo -n half > "$3"; sleep 0.3; echo -n " and half" >> "$3"'
+print(build.built("out.txt", "source", ["sh", "-c", compiler, sys.argv[1]]).read_text())
+"""
+    command = [sys.executable, "-c", script, tmp_path]
+    with ThreadPoolExecutor(3) as threads:
+        outputs = list(threads.map(lambda _: subprocess.check_output(command, cwd=build.PACKAGE.parent), range(3)))
+    assert outputs == [b"half and half\n"] * 3
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_without_a_cpp_compiler_there_is_a_reason_to_skip(tmp_path, monkeypatch):
+    (tmp_path / "gcc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert standin_device.unavailable_reason() == "the stand-in device needs g++"
+
+
+def test_the_runner_gives_a_command_a_gpu_and_passes_on_its_status():
+    script = """
+import importlib.util, pynvml
+pynvml.nvmlInit()
+print(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)), importlib.util.find_spec("clusters"))
+raise SystemExit(7)
+"""
+    command = [sys.executable, "-m", "standin_device", sys.executable, "-Pc", script]
+    environment = os.environ | {"PYTHONPATH": str(build.PACKAGE.parent)}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (process.returncode, process.stdout) == (7, "Stand-in GPU None\n"), process.stderr
 
 
 def test_cuda_sees_the_cards_that_its_variables_allow(run):

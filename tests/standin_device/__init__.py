@@ -8,6 +8,10 @@ Start a process on it; its descendants inherit it, and need not know::
     subprocess.run(command, env=os.environ | standin_device.environment(tmp_path, cards))
     standin_device.memory_of(tmp_path, pid)   # device and pinned bytes, seen from outside
 
+Or run any command on it, such as the tests that want a real GPU::
+
+    PYTHONPATH=tests uv run python -m standin_device pytest -m gpu
+
 Inside such a process::
 
     from standin_device import control, kernels
@@ -16,19 +20,25 @@ Inside such a process::
     control.timeline()                      # every copy, memset and kernel, with its modelled times
     control.counters()                      # device synchronises, device bytes, pinned bytes
     control.inject_fault(700)               # sticky, once the current stream gets there
-
-    @control.twin("double_it")              # what the RawKernel of that name computes
-    def double_it(grid, block, values, count):
-        values[:count] *= 2
+    control.set_kernel_seconds("cupy_add", 0.01)
 
 Work runs as late as is legal, so a missing wait gives a wrong answer. A query says "not yet" one to
 three times, by seed, before it runs the work. Memory is finite and starts as rubbish. Durations are
 zero unless set; each card has one compute engine and one copy engine per direction.
 
-Kernels compile for real, but only those with a twin compute: the ones in `kernels`, those named in
-`environment(plain_c_kernels=...)`, and CuPy's copies, arithmetic and reductions that `twins` lists.
-The rest, random draws included, leave their output as it was: rubbish, or the plausible values of an
-array that the pool has recycled.
+Kernels compute from their own source, which g++ builds over the headers in include/ and the CPU runs.
+So does `cupy.random.Generator` with Philox. NVRTC also compiles every kernel but CuPy's own, to check it.
+A bad pointer, an overrun past an allocation's last page, a failed `assert` and a trap are sticky faults.
+Builds are cached in .build_cache.
+
+- Computed in NumPy, since they ship only as GPU code: CUB's routines over whole arrays, Thrust's sorts,
+  and cuBLAS's product of two matrices. The scan along an axis has a faster twin: see `batch_scan`.
+- Raise NotImplementedError: XORWOW, MRG32k3a, the rest of cuBLAS, and kernels with inline PTX or with
+  a function that include/ lacks. cuFFT, cuSOLVER, cuSPARSE and cuRAND's host API, which is behind
+  `cupy.random.rand`, fail to import or to start.
+- Not modelled: a GPU's rounding, the bits of cuRAND's normals, and races between threads. Threads run one
+  at a time, so one that spins until another writes never ends.
+
 Each process has a card's memory and engines to itself. The timings are a model's, never a GPU's.
 
 `environment(nccl=True)` adds NCCL, under CuPy's own binding: see `nccl`.

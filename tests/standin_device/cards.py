@@ -50,7 +50,6 @@ class Machine:
     cuda_order: Sequence[int]
     seed: int
     broken_cupy: bool
-    plain_c_kernels: Sequence[str]
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / MACHINE_FILE, json.dumps(asdict(self)))

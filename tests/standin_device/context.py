@@ -37,7 +37,6 @@ class Context:
             Device(card, pci_bus(position), Stream(0, number, blocking=True), card.copy_bytes_per_s)
             for number, (position, card) in enumerate(visible_cards(machine, os.environ))
         ]
-        self.plain_c_kernels = machine.plain_c_kernels
         self.memory = Memory()
         self.scheduler = Scheduler(machine.seed)
         self.thread = ThreadState()

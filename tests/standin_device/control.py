@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from .context import current, healthy
+from .durations import set_kernel_seconds
 from .locking import locked
 from .memory import PINNED
 from .scheduler import Record
 from .status import ILLEGAL_ADDRESS, CudaError
-from .twins import set_kernel_seconds, twin
 
 __all__ = [
     "Counters",
@@ -18,7 +18,6 @@ __all__ = [
     "set_copy_bandwidth",
     "set_kernel_seconds",
     "timeline",
-    "twin",
 ]
 
 

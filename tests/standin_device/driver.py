@@ -1,34 +1,37 @@
 """Replacements for `cupy_backends.cuda.api.driver`, under CuPy's names."""
 
+import ctypes
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from . import arguments, plain_c, twins
+from . import compiler
 from .context import healthy, started
-from .properties import MAX_THREADS_PER_BLOCK
-from .status import INVALID_HANDLE, INVALID_VALUE, NOT_FOUND, CudaError
+from .launch import Kernel, launch
+from .properties import MAX_SHARED_BYTES, MAX_THREADS_PER_BLOCK
+from .status import INVALID_VALUE, NOT_FOUND, CudaError
 
 ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0
 
 
 @dataclass
 class Module:
+    """The CPU cannot run `image`, so `sources` fills in what it was compiled from."""
+
     image: bytes
-    source: str = ""  # the hook fills this in, since a cubin does not give the parameters' types
+    source: str | None = None
+    options: Sequence[str] = ()
+    kernels: Mapping[str, str] = field(default_factory=dict)  # the C++ expression for each name
+
+    @functools.cached_property
+    def library(self) -> ctypes.CDLL:
+        return compiler.load_kernels(self.source, self.options, self.kernels)
 
 
 @dataclass
 class Function:
-    module: Module
     name: str
-
-    @functools.cached_property
-    def parameters(self):
-        return arguments.parse_parameters(self.module.source, self.name)
-
-    @functools.cached_property
-    def twin_from_source(self):
-        return plain_c.build_twin(self.module.source, self.name) if self.name in started().plain_c_kernels else None
+    kernel: Kernel
 
 
 def ctxGetCurrent():
@@ -50,9 +53,11 @@ def moduleUnload(module):
 def moduleGetFunction(module, name):
     context = healthy()
     loaded = context.lookup(module, Module)
-    if loaded.image.startswith(b"\x7fELF") and name.encode() + b"\0" not in loaded.image:
+    if name not in loaded.kernels:
+        if name.encode() + b"\0" in loaded.image or loaded.source is None:
+            raise NotImplementedError(f"the stand-in device cannot run {name}, since it cannot find it in a source")
         raise CudaError(NOT_FOUND)
-    return context.register(Function(loaded, name))
+    return context.register(Function(name, Kernel.in_dll(loaded.library, f"standin_kernel_{name}")))
 
 
 def funcGetAttribute(attribute, function):
@@ -63,23 +68,8 @@ def funcSetAttribute(function, attribute, value):
     healthy().lookup(function, Function)
 
 
-def launchKernel(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, values, extra):
-    context = healthy()
-    kernel, queue = context.lookup(function, Function), context.stream(stream)
-    grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
-    if 0 in grid + block or block_x * block_y * block_z > MAX_THREADS_PER_BLOCK:
+def launchKernel(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, arguments, extra):
+    launched = healthy().lookup(function, Function)
+    if shared_bytes > MAX_SHARED_BYTES:
         raise CudaError(INVALID_VALUE)
-    if queue.device != context.thread.device:
-        raise CudaError(INVALID_HANDLE)
-
-    effect, decoded = None, []
-    if twin := twins.twin_of(kernel.name) or kernel.twin_from_source:
-        try:
-            # Now, because CuPy frees the argument buffers when the launch returns.
-            decoded = arguments.decode(kernel.parameters, values, context.memory)
-        except CudaError as error:
-            context.scheduler.mark(queue, error.throw)  # a bad pointer shows only when the kernel runs
-            return
-        effect = functools.partial(twin, grid, block, *decoded)
-    seconds = twins.seconds_of(kernel.name, decoded) / context.device().card.speed
-    context.scheduler.submit(queue, "kernel", effect, seconds=seconds, name=kernel.name)
+    launch(launched.name, launched.kernel, (grid_x, grid_y, grid_z), (block_x, block_y, block_z), stream, arguments)

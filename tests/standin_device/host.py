@@ -17,8 +17,9 @@ def unavailable_reason() -> str | None:
     """Why the stand-in cannot run here, or None if it can."""
     if sys.platform != "linux":
         return "the stand-in device needs Linux"
-    if shutil.which("gcc") is None:
-        return "the stand-in device needs gcc"
+    for compiler in ("gcc", "g++"):
+        if shutil.which(compiler) is None:
+            return f"the stand-in device needs {compiler}"
     if importlib.util.find_spec("cupy") is None:
         return "the stand-in device needs the CuPy wheel"
     return None
@@ -30,14 +31,12 @@ def environment(
     cuda_order: Sequence[int] | None = None,
     seed: int = 0,
     broken_cupy: bool = False,
-    plain_c_kernels: Sequence[str] = (),
     nccl: bool = False,
 ) -> dict[str, str]:
     """The variables to add to a subprocess's environment.
 
     `cards` is in NVML's order; `cuda_order=[1, 0]` makes `cards[1]` CUDA's device 0. Calling this
     again on the same folder changes what NVML tells processes that are already running.
-    The `RawKernel`s named in `plain_c_kernels` compute by their own source, built with gcc.
     With `nccl`, CuPy finds the stand-in for that library too.
     """
     order = list(range(len(cards)) if cuda_order is None else cuda_order)
@@ -48,7 +47,7 @@ def environment(
     home = _home(folder)
     importable = home / "python"
     importable.mkdir(parents=True, exist_ok=True)
-    Machine(cards, order, seed, broken_cupy, plain_c_kernels).save(home)
+    Machine(cards, order, seed, broken_cupy).save(home)
     write_atomically(home / "nvml.txt", nvml_table.render(cards))
     # Links, because all of tests/ on the path would let workers import what a client has to send them.
     with contextlib.suppress(FileExistsError):
@@ -57,7 +56,7 @@ def environment(
         (importable / "sitecustomize.py").symlink_to(PACKAGE / "startup.py")
 
     nvml = shared_library("libnvidia-ml.so.1", (PACKAGE / "nvml.c").read_text())
-    # CuPy's precompiled kernels (random, CUB) go past the hook. Where there is a real driver, hide it,
+    # Libraries such as cuFFT go past the hook. Where there is a real driver, hide it,
     # or they would hand it the stand-in's pointers and streams.
     no_driver = shared_library("libcuda.so.1", "int standin_has_no_driver;")
     return {
@@ -66,7 +65,6 @@ def environment(
         "PYTHONPATH": _prepended("PYTHONPATH", importable),
         "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", nvml.parent, no_driver.parent),
         "CUPY_CACHE_DIR": str(CACHE / "cupy"),
-        "CUPY_ACCELERATORS": "",  # CUB's reductions could have no twin
     }
 
 

@@ -7,23 +7,25 @@ import functools
 
 import numpy as np
 
-from .twins import twin
+from .durations import set_kernel_seconds
 
 THREADS_PER_BLOCK = 256
 SOURCE = r"""
 __device__ long long element() { return blockIdx.x * (long long)blockDim.x + threadIdx.x; }
 
-__device__ unsigned long long nanoseconds() {
-    unsigned long long now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
+// The stand-in models this time, and does not spend it.
+__device__ void stay_busy(double seconds) {
+#ifdef __CUDA_ARCH__
+    unsigned long long start_ns, now_ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start_ns));
+    do {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now_ns));
+    } while (now_ns - start_ns < seconds * 1e9);
+#endif
 }
 
 extern "C" __global__ void standin_fill(float* out, long long count, float value, double seconds) {
-    if (element() == 0) {
-        unsigned long long start = nanoseconds();
-        while (nanoseconds() - start < seconds * 1e9) {}
-    }
+    if (element() == 0) stay_busy(seconds);
     if (element() < count) out[element()] = value;
 }
 
@@ -35,6 +37,8 @@ extern "C" __global__ void standin_scale(float* values, long long count, float f
     if (element() < count) values[element()] *= factor;
 }
 """
+
+set_kernel_seconds("standin_fill", lambda out, count, value, seconds: seconds)
 
 
 @functools.cache
@@ -69,21 +73,3 @@ def _launch(name: str, arrays: list, *scalars: np.generic) -> None:
         raise ValueError(f"{name} takes arrays of one size")
     blocks = max(1, -(-count // THREADS_PER_BLOCK))
     raw_kernel(name)((blocks,), (THREADS_PER_BLOCK,), (*arrays, np.int64(count), *scalars))
-
-
-@twin("standin_fill", seconds=lambda out, count, value, seconds: seconds)
-def _fill_twin(grid, block, out, count, value, seconds):
-    if count:
-        out[:count] = value
-
-
-@twin("standin_add")
-def _add_twin(grid, block, left, right, out, count):
-    if count:
-        np.add(left[:count], right[:count], out=out[:count])
-
-
-@twin("standin_scale")
-def _scale_twin(grid, block, values, count, factor):
-    if count:
-        values[:count] *= factor

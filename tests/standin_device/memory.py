@@ -2,6 +2,8 @@
 
 import bisect
 import ctypes
+import math
+import mmap
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -10,11 +12,15 @@ import numpy as np
 
 from .cards import FOLDER_VARIABLE, USAGE, usage_file
 from .locking import locked
-from .status import INVALID_VALUE, OUT_OF_MEMORY, CudaError
+from .status import ILLEGAL_ADDRESS, INVALID_VALUE, OUT_OF_MEMORY, CudaError
 
 ALIGNMENT = 512
 RUBBISH = 0xCD  # far from any sensible value, as a float or an integer
 PINNED = -1  # in place of a device number
+NO_ACCESS = 0
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +43,7 @@ class Memory:
         with locked():
             if self.bytes_used[device] + size > capacity:
                 raise CudaError(OUT_OF_MEMORY)
-            padded = np.full(size + ALIGNMENT, RUBBISH, np.uint8)
-            skip = -padded.ctypes.data % ALIGNMENT
-            return self.adopt(padded[skip : skip + size], device)
+            return self.adopt(_guarded_rubbish(size), device)
 
     def adopt(self, data: np.ndarray, device: int) -> int:
         block = Block(data.ctypes.data, device, data)
@@ -79,6 +83,16 @@ class Memory:
             raise CudaError(INVALID_VALUE)
         return rest[:size]
 
+    def array(self, address: int, shape: int | tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:
+        """What a kernel would find at `address`, or the fault that it would meet."""
+        size = np.dtype(dtype).itemsize * math.prod(np.atleast_1d(shape).tolist())
+        if size == 0:
+            return np.empty(shape, dtype)
+        rest = self.bytes_from(address)
+        if rest is None or size > rest.size:
+            raise CudaError(ILLEGAL_ADDRESS)
+        return rest[:size].view(dtype).reshape(shape)
+
     def _block_at(self, address: int) -> Block | None:
         with locked():
             position = bisect.bisect_right(self._blocks, address, key=_address_of)
@@ -88,6 +102,18 @@ class Memory:
 
 def raw_bytes(address: int, size: int) -> np.ndarray:
     return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def _guarded_rubbish(size: int) -> np.ndarray:
+    """A forbidden page follows the block, so a kernel that runs off its end faults before it harms the process."""
+    guard = size + -size % mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, guard + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+    if _mprotect(pages.ctypes.data + guard, mmap.PAGESIZE, NO_ACCESS):
+        raise CudaError(OUT_OF_MEMORY)
+    start = (guard - size) // ALIGNMENT * ALIGNMENT
+    data = pages[start : start + size]
+    data.fill(RUBBISH)
+    return data
 
 
 def _address_of(block: Block) -> int:

@@ -25,6 +25,7 @@ PROPERTY_OF_ATTRIBUTE = {
     115: "memoryPoolsSupported",
 }
 MAX_THREADS_PER_BLOCK = 1024
+MAX_SHARED_BYTES = 227 << 10  # the most that any card lets a kernel ask for
 
 
 def properties(device: Device) -> dict[str, object]:

@@ -190,7 +190,7 @@ class Scheduler:
         except CudaError as error:
             self.fault = error.status
         except Exception:
-            # A twin that fails is a kernel that crashed. The waiter may be on another lane, so say why.
+            # An effect that fails is a kernel that crashed. The waiter may be on another lane, so say why.
             traceback.print_exc(file=sys.stderr)
             self.fault = LAUNCH_FAILURE
 
