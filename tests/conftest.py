@@ -29,7 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--no-standin-repeats"):
-        covered = {(item.path, item.originalname) for item in items if has_parameter(item, "standin")}
+        covered = {(item.path, item.originalname) for item in items if is_standin_case(item)}
         repeats = [
             item for item in items if item.get_closest_marker("gpu") and (item.path, item.originalname) in covered
         ]
@@ -38,10 +38,9 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=scheduling.rank)
 
 
-def has_parameter(item, value):
-    return hasattr(item, "callspec") and any(
-        isinstance(each, str) and each == value for each in item.callspec.params.values()
-    )
+def is_standin_case(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(each, str) and each == "standin" for each in parameters)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -10,6 +10,7 @@ LONGEST_FIRST = [
     "test_slurm",
     "test_long_jobs",
     "test_simulator",
+    "test_examples",
     "test_cuda_cluster",
     "test_gangs",
     "test_comm_devices",
@@ -18,7 +19,6 @@ LONGEST_FIRST = [
     "test_timeouts",
     "test_broker_loss",
     "test_command",
-    "test_examples",
     "test_crashes",
     "test_standin_device",
 ]

@@ -1,7 +1,7 @@
 """The one kernel of CuPy's that does not run from its own source: the scan along an axis.
 
-Its source works, but on short rows each thread waits at hundreds of barriers. A million values then take a quarter
-of a minute, against milliseconds for this twin.
+Its source works, but on short rows each thread waits at hundreds of barriers. A million values then take most of
+a minute, against a tenth of a second for this twin.
 """
 
 import re
