@@ -15,7 +15,7 @@ def test_a_worker_that_is_slow_for_one_function_is_not_held_slow_for_another():
     counts = []
 
     def script(client):
-        for name in [*paces] * 3:
+        for name in [*paces] * 5:
             for host, grain_s in zip(world.hosts, paces[name], strict=True):
                 host.grain_s = grain_s
             work = Work(50, name=name)
@@ -65,5 +65,5 @@ def test_few_large_values_cross_the_wire(reproducible, most, monkeypatch):
 
 
 def test_a_worker_whose_one_grain_would_only_just_fit_gets_none():
-    outcomes = cases.play(cases.cluster([0.002, 0.002, 0.95]), Work(1000), 6)
-    assert [outcome.counts.get("w2", 0) for outcome in outcomes[2:]] == [0] * 4
+    outcomes = cases.play(cases.cluster([0.002, 0.002, 0.95]), Work(1000), 12)
+    assert [outcome.counts.get("w2", 0) for outcome in outcomes[8:]] == [0] * 4

@@ -3,7 +3,7 @@
 import pytest
 
 from grainflow_protocol.messages import State
-from simulator import Work, cases, scripts
+from simulator import Work, cases, cold_starts, scripts
 from simulator.draws import run_with_faults
 
 PACES = [0.002, 0.003, 0.004, 0.005, 0.006, 0.007]
@@ -68,11 +68,11 @@ def test_a_very_slow_worker_is_left_out_and_taken_back_once_it_recovers():
     world = cases.cluster([0.002, 0.002, 0.5])
 
     def recover(number):
-        if number == 4:
+        if number == 6:
             world.hosts[2].grain_s = 0.002
 
-    counts = [outcome.counts.get("w2", 0) for outcome in cases.play(world, Work(100), 16, recover)]
-    assert counts[2:4] == [0, 0]
+    counts = [outcome.counts.get("w2", 0) for outcome in cases.play(world, Work(100), 18, recover)]
+    assert counts[1:6] == [1, 1, 1, 0, 0]
     assert counts[-1] > 30
 
 
@@ -100,7 +100,7 @@ def test_a_move_that_does_not_pay_is_not_made():
 
 def test_a_later_job_starts_from_what_was_learned():
     world = cases.cluster([0.01, 2.0])
-    works = [Work(50), Work(50), Work(50), Work(50, name="another")]
+    works = [*(Work(50) for _ in range(5)), Work(50, name="another")]
     seconds = []
 
     def script(client):
@@ -111,4 +111,30 @@ def test_a_later_job_starts_from_what_was_learned():
 
     world.add_client(script)
     world.run()
-    assert [taken_s < 1 for taken_s in seconds] == [False, False, True, False]  # one grain alone proves nothing
+    assert [taken_s < 1 for taken_s in seconds] == [False] * 4 + [True, False]  # it may only have been cold
+
+
+def check_cold_start(kind, lanes, waves, grain_s, grains):
+    shares = cold_starts.shares_once_warm(kind, lanes, waves, grain_s, grains, calls=4)
+    assert len(shares) > 1 and min(shares[1:]) >= 0.4, shares
+
+
+@pytest.mark.parametrize("kind", cold_starts.KINDS)
+@pytest.mark.parametrize(("lanes", "waves"), [(1, [10, 1, 2]), (4, [1]), (4, [2, 10, 2])])
+def test_a_cold_worker_has_its_share_from_the_second_call_after_it_is_warm(kind, lanes, waves):
+    check_cold_start(kind, lanes, waves, 0.002, 60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", cold_starts.KINDS)
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize(("grain_s", "grains"), [(0.001, 100), (0.005, 100), (0.05, 40)])
+def test_more_cold_starts(kind, lanes, grain_s, grains):
+    for waves in [], [1], [10], [2, 2], [1, 1, 1], [10, 3, 10]:
+        check_cold_start(kind, lanes, waves, grain_s, grains)
+
+
+@pytest.mark.parametrize("kind", ["map", "imap", "executor"])
+def test_every_kind_of_call_retests_a_worker_that_stayed_slow_for_longer(kind):
+    shares = cold_starts.shares_once_warm(kind, 1, [0.2] * 5, 0.005, 20, calls=250 if kind == "executor" else 50)
+    assert min(shares[-5:]) >= 0.4

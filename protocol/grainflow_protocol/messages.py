@@ -79,6 +79,12 @@ class Hardware(Struct, array_like=True, frozen=True):
     compute_capability: tuple[Count, Count] | None = None
     form: Name = ""  # as in `WorkerRecord`
     labels: Labels = {}
+    function_lanes: Lanes = 0  # for plain functions, where `lanes` is for `Grain` classes; 0: the same
+
+    def lanes_for(self, spec: JobSpec) -> int:
+        """How many of a job's grains run at once here. Under a `timeout`, other lanes would use up a grain's time."""
+        is_staged = spec.state is not State.NONE and not spec.timeout_s
+        return spec.lanes or (self.lanes if is_staged else self.function_lanes or self.lanes)
 
 
 class Hello(Message):
@@ -370,6 +376,7 @@ class Times(Struct, array_like=True):
     setup_s: Seconds = 0.0
     init_s: Seconds = 0.0
     swapped_bytes: Count = 0
+    overlappable_s: Seconds = 0.0  # that one lane left a GPU without kernels, where more lanes would not have
 
     def add(self, other: Times) -> None:
         self.device_s += other.device_s
@@ -377,6 +384,7 @@ class Times(Struct, array_like=True):
         self.queue_s += other.queue_s
         self.setup_s += other.setup_s
         self.init_s += other.init_s
+        self.overlappable_s += other.overlappable_s
         self.swapped_bytes = min(self.swapped_bytes + other.swapped_bytes, (1 << 63) - 1)
 
 
@@ -391,6 +399,7 @@ class Part(Struct, array_like=True, gc=False):
     transfer_s: float = 0.0
     setup_s: float = 0.0
     link_s: float = 0.0  # its batches and reports were on their way
+    overlappable_s: float = 0.0  # as in `Times`
 
 
 class Timeline(JobMessage):

@@ -18,6 +18,8 @@ class Host:
         self.latency_s, self.bytes_per_s = latency_s, bytes_per_s
         self.uuid = uuid  # hosts that have the same one stand for processes on one card
         self.site = site  # and these, for devices of one machine
+        self.cold_waves = []  # seconds for which a compile holds up every lane, each time that grains start
+        self.warm_at_s = -1.0
         self.is_gone = self.is_leaving = False
         self.id = world.new_id()
         self.dialer = Dialer(world, m.Hello("supervisor", self.id, "3"), self, latency_s)

@@ -57,6 +57,9 @@ class Lane:
             if work.name not in worker.compiled:
                 worker.compiled.add(work.name)
                 seconds += work.first_grain_s
+            if host.cold_waves and host.warm_at_s < worker.world.now_s and not piece.results:
+                host.warm_at_s = worker.world.now_s + host.cold_waves.pop(0)
+            seconds += max(host.warm_at_s - worker.world.now_s, 0.0)
             if job.is_staged and index not in job.grains:
                 piece.is_building = True
                 worker.after(work.init_s, self._build, index, seconds)

@@ -52,6 +52,9 @@ class World:
                 dialer.cut(0.0, self.random.uniform(0, 0.01))
             self.after(away_s, self.start_broker)
 
+    def grains_run(self, host):
+        return self.broker.scheduler.workers[host.worker.id].grains
+
     def check(self):
         if self.is_checked:
             invariants.check(self.broker.scheduler)

@@ -9,6 +9,7 @@ from grainflow_broker.core.outlook import Outlook
 from grainflow_protocol import limits
 
 _SHORTEST_S = 0.004
+_SHORTEST_IN_ORDER_S = 0.001
 _LONGEST_S = 0.14
 _LONGEST_IN_ORDER_S = 0.025  # someone is reading these results as they come
 _LONG_GRAIN_S = 1.0
@@ -37,6 +38,8 @@ def is_worth_queueing(seat: Seat, outlook: Outlook, index: int, now_s: float) ->
     free_s, pace = outlook.timing(seat, now_s)
     if seat.flight_work() * pace / seat.flight_grains() > max(_LONG_GRAIN_S, 100 * seat.lead_s):
         return False
+    if seat.job.spec.in_order and index < seat.job.supplied and free_s > outlook.supplied_end_s:
+        return False
     grain_s = seat.job.costs.work(index, index + 1) * pace
     return grain_s < 20 * seat.worker.round_trip_s or free_s + 3 * grain_s < outlook.end_s
 
@@ -55,13 +58,16 @@ def batch_stop(seat: Seat, round: Round, outlook: Outlook, start: int, stop: int
         # What is left over must be enough to make up for a wrong estimate.
         part = 0.7 if seat.pace.is_steady else 0.5 if job.rounds_run else 0.4
         seconds = max(shortest_s, min(part * (outlook.end_s - free_s), longest_s))
+        if job.spec.in_order and start < (job.total or job.supplied):
+            shortest_s = _SHORTEST_IN_ORDER_S
+            seconds = min(seconds, max(outlook.supplied_end_s - free_s + pace / 2, shortest_s))
         if job.costs.work(start, stop) * pace < seconds + shortest_s / 2:
             count = stop - start
         else:
             count = int(job.costs.index_after(start, seconds / pace)) - start
     if job.init_s and job.homes.owner(start) is not seat:
         count = int(min(count, _LONGEST_S / job.init_s))
-    count = max(count, 1 if seat.is_on_trial else seat.lanes - (seat.flight_grains() if seat.lanes > 1 else 0))
+    count = 1 if seat.is_on_trial else max(count, seat.lanes - (seat.flight_grains() if seat.lanes > 1 else 0))
     if job.spec.in_order and not seat.pace.is_measured:
         # What an earlier job measured may be far off, and one worker must not take all that there is.
         count = min(count, max(seat.lanes, math.ceil(round.undealt.count / len(outlook.seats))))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core import batches, faults, groups, moves, stealing
+from grainflow_broker.core import batches, faults, groups, moves, stealing, trials
 from grainflow_broker.core.jobs import Flight, Job, Round, Seat
 from grainflow_broker.core.outlook import Outlook
 from grainflow_broker.core.supply import Supply, pull_items
@@ -44,9 +44,11 @@ class Dealer:
         round = job.round
         if round is None or not round.undealt.count:
             return
+        if job.spec.in_order:
+            trials.start_in_stream(job, round.started_s, now_s)
         # Where the fastest find nothing to take from others, the slower would not either.
         tries = _FRUITLESS_TRIES
-        for seat in sorted(round.hungry, key=lambda seat: (seat.worker.silent_s(now_s) > 0, seat.pace.seconds)):
+        for seat in sorted(round.hungry, key=lambda seat: _feeding_order(seat, now_s)):
             if tries or seat.queue or round.troubled:
                 before = self.batch_count
                 self._feed(seat, now_s)
@@ -209,6 +211,10 @@ class Dealer:
         if reach > start:
             allowance = batches.result_allowance(seat.job, round, outlook)
             flight.has_twin = self._send(seat, round, allowance, start, reach, now_s).has_twin = True
+
+
+def _feeding_order(seat: Seat, now_s: float) -> tuple[bool, bool, float]:
+    return seat.worker.silent_s(now_s) > 0, not seat.is_on_trial, seat.pace.seconds
 
 
 def _next_in_order(seat: Seat, round: Round, outlook: Outlook, now_s: float) -> Span | None:

@@ -78,7 +78,7 @@ class Seat:
         self.job = job
         self.worker = worker
         self.pace = pace
-        self.lanes = (job.spec.lanes or worker.hardware.lanes) * (job.spec.group or 1)  # grains that run at once
+        self.lanes = worker.hardware.lanes_for(job.spec) * (job.spec.group or 1)  # grains that run at once
         self.is_benched = False
         self.is_too_small = False  # for the job's setup
 
@@ -172,6 +172,7 @@ class Job:
         self.steps: Steps | None = None
         self.holds_values = True  # until some were lost with a worker
         self.total: int | None = None
+        self.supplied = 0  # the end of the last block of items that has come
         self.seats: dict[Worker, Seat] = {}
         self.round: Round | None = None
         self.next_submit: Submit | None = None  # waits for a cancelled round's stragglers, or for moves

@@ -13,12 +13,16 @@ _BINS_PER_WORKER = 8
 WORTH_LEARNING_S = 0.01  # in a shorter round, the timings are mostly noise
 _NEIGHBOURS = 5
 _CHANGE = 1.5
+_COLD = 20  # times the pace of the grains that follow
 
 Sample = tuple[float, float, int]  # seconds per unit of work, work, grains
 
 
 def learn(job: Job) -> None:
     seats = [seat for seat in job.seats.values() if seat.stretches]
+    for seat in seats:
+        if not seat.pace.rounds and len(seat.stretches) > 1:
+            _drop_cold_stretches(seat)
     if not job.total or not any(sum(s for _, _, s in seat.stretches) > WORTH_LEARNING_S for seat in seats):
         return
     samples = {seat: _samples(seat) for seat in seats}
@@ -40,6 +44,13 @@ def learn(job: Job) -> None:
     factor = job.costs.learn(job.total, max(_BINS, _BINS_PER_WORKER * len(job.seats)), ratios)
     for seat in job.seats.values():
         seat.pace.scale(factor)
+
+
+def _drop_cold_stretches(seat: Seat) -> None:
+    """A grain that stands far out among a worker's very first has more likely met a compile. If not, it will recur."""
+    paces = [pace for pace, _, _ in _samples(seat)]
+    limit, first = _COLD * median(paces[seat.lanes :] or [min(paces)]), seat.lanes
+    seat.stretches[:first] = [each for each, pace in zip(seat.stretches[:first], paces, strict=False) if pace < limit]
 
 
 def _samples(seat: Seat) -> list[Sample]:

@@ -45,6 +45,11 @@ class Outlook:
         timings = [self.timing(seat, now_s) for seat in self.seats]
         self.speed = sum(1 / pace for _, pace in timings)
         self.end_s = common_end_s(self.undealt_work, timings)
+        # A stream's workers should share the items that have come so far, since there may be no more for a while.
+        self.supplied_end_s = self.end_s
+        if job.total is None:
+            supplied = sum(stop - start for start, stop in round.undealt.within(0, job.supplied))
+            self.supplied_end_s = common_end_s(supplied, timings)
         self.margin_s = max(_LEAST_MARGIN_S, _MARGIN * (self.end_s - round.started_s))
 
     @staticmethod
@@ -76,7 +81,9 @@ class Outlook:
         """Of the seats that have undealt grains, the one that would finish last."""
         if self._laggards is None:
             self._laggards = [
-                (-self.finish_s(seat, now_s), at, seat) for at, seat in enumerate(self.seats) if seat.queue
+                (-self.finish_s(seat, now_s), at, seat)
+                for at, seat in enumerate(self.seats)
+                if seat.queue and (seat.flights or not seat.is_on_trial or seat.waits_for)
             ]
             heapq.heapify(self._laggards)
         heap = self._laggards

@@ -13,14 +13,17 @@ from grainflow_protocol import limits
 _MEMORY_GRAINS = 8
 _MEMORY_S = 0.02
 _SHORTEST_S = 1e-9
+_FAR_FASTER = 20
 _STEADY = math.log(1.2)
-FIRST_PATIENCE = 8
+_FIRST_PATIENCE = 8  # rounds between two trials
+_PROMPT_TRIALS = 3  # a cold worker may meet new kernels in each of its first few grains
+_LONGEST_COLD_S = 30.0
 
 
 class Pace:
     """Busy seconds per unit of work, where a grain of average cost is one unit."""
 
-    __slots__ = ("_busy_s", "_samples", "grains", "is_steady", "patience", "rounds", "seconds", "skipped")
+    __slots__ = ("_busy_s", "_samples", "grains", "is_steady", "patience", "rounds", "seconds", "skipped", "trials")
 
     def __init__(self) -> None:
         self.seconds = 0.0  # 0 until something is known
@@ -28,7 +31,8 @@ class Pace:
         self.is_steady = False  # its latest timing in this job was as expected
         self.rounds: list[float] = []  # the paces of its last few rounds
         self.skipped = 0  # rounds since it last ran a grain
-        self.patience = FIRST_PATIENCE
+        self.trials = 0  # since it last had more than a trial
+        self.patience = _FIRST_PATIENCE
         self._samples = 0  # in this job
         self._busy_s = 0.0
 
@@ -47,7 +51,8 @@ class Pace:
         surprise = abs(math.log(sample / self.seconds)) if self.seconds else math.inf
         self._samples += 1
         self.is_steady = surprise < _STEADY
-        warmed_up = self._samples == 2 and sample < self.seconds / 2
+        warmed_up = self._samples > 1 and sample * (2 if self._samples == 2 else _FAR_FASTER) < self.seconds
+        warmed_up &= self._samples <= _PROMPT_TRIALS + 2
         if self._samples == 1 or warmed_up:
             # What an earlier job measured was for other items, so it counts only where it is borne out.
             self.grains = grains + (self.grains if surprise < math.log(2) else int(warmed_up))
@@ -63,10 +68,25 @@ class Pace:
         self._busy_s += seconds
         return False
 
-    def start_over(self) -> None:
-        """Let the next timing replace all that is known."""
-        self._samples = 0
+    @property
+    def _may_be_cold(self) -> bool:
+        return not self.is_trusted or (self.trials < _PROMPT_TRIALS and self.seconds < _LONGEST_COLD_S)
+
+    def is_due_for_trial(self, rounds_missed: float) -> bool:
+        return self._may_be_cold or rounds_missed >= self.patience
+
+    def start_trial(self, *, back_off: bool) -> None:
+        """Let the next timing replace all that is known. With `back_off`, the wait for another trial doubles."""
+        if back_off and not self._may_be_cold:
+            self.patience *= 2
+        self.trials += 1
+        self._samples = self.skipped = 0
         self.rounds = []
+
+    def end_round(self, timings: int) -> None:
+        self.skipped = 0 if timings else self.skipped + 1
+        if timings > 1 and self._samples > 1:
+            self.trials, self.patience = 0, _FIRST_PATIENCE
 
     def settle(self, seconds: float, *, changed: bool) -> None:
         """Take a whole round's pace. One odd round does not move the estimate, unless the worker has `changed`."""
@@ -80,7 +100,7 @@ class Pace:
     def inherited(self) -> Pace:
         pace = Pace()
         pace.seconds, pace.grains = self.seconds, self.grains
-        pace.skipped, pace.patience = self.skipped, self.patience
+        pace.skipped, pace.trials, pace.patience = self.skipped, self.trials, self.patience
         return pace
 
 

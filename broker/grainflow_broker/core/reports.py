@@ -133,6 +133,8 @@ class Reports:
             start, stop, took_s = report.ran[0]
             grains, work = grains - (stop - start), work - job.costs.work(start, stop)
             seconds = max(seconds - took_s, 0.0)
+        if seat.is_on_trial and grains < seat.lanes:
+            seconds *= grains / seat.lanes  # its other lanes were idle, and could have run as much again
         if seat.pace.observe(max(work, 1e-9), grains, seconds):
             seat.stretches.clear()  # they were its warm-up
         if len(seat.stretches) < (_MOST_STRETCHES if job.spec.rounds else 2):

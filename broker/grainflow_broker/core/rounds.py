@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core import learning, moves, needs, placement, shares
+from grainflow_broker.core import learning, moves, needs, placement, shares, trials
 from grainflow_broker.core.assets import Assets
 from grainflow_broker.core.dealer import Dealer
 from grainflow_broker.core.faults import Bench
 from grainflow_broker.core.history import History
 from grainflow_broker.core.jobs import Job, Round, Seat
-from grainflow_broker.core.paces import FIRST_PATIENCE, PaceMemory
+from grainflow_broker.core.paces import PaceMemory
 from grainflow_broker.core.parking import Steps
 from grainflow_broker.core.peers import Client, Worker
 from grainflow_broker.core.supply import Supply, drop_stray_blocks
@@ -161,7 +161,7 @@ class Rounds:
         if not round.is_brief:
             job.plan = None
             if not round.spec.collect:
-                shares.add_trials(job, plan)
+                trials.add_to_plan(job, plan)
         for seat, share in plan.items():
             for span in share:
                 moves.place(seat, span, now_s)
@@ -226,10 +226,7 @@ class Rounds:
         if job.spec.rounds:
             learning.learn(job)
         for seat in job.seats.values():
-            pace = seat.pace
-            pace.skipped = 0 if seat.stretches else pace.skipped + 1
-            if len(seat.stretches) > 1:
-                pace.patience = FIRST_PATIENCE
+            seat.pace.end_round(len(seat.stretches))
         self.paces.remember(job.spec.function, {seat.worker.name: seat.pace for seat in job.seats.values()})
 
     def stop(self, job: Job, now_s: float) -> None:

@@ -13,7 +13,6 @@ from grainflow_protocol.spans import Span
 _TRIVIAL_S = 0.002  # with less work than this, paces say more about noise than about workers
 _MARGIN = 0.004
 _LEAST_HORIZON = 4
-_TRIAL_BUDGET = 0.005
 
 
 def plan(job: Job, grains: list[Span], now_s: float, *, rebalance: bool = True) -> Plan:
@@ -151,27 +150,3 @@ def _rebalance(job: Job, shares: Plan, paces: dict[Seat, float]) -> None:
             finish[giver] -= work * paces[giver]
             finish[taker] += work * paces[taker]
             heapq.heapreplace(takers, (finish[taker] + paces[taker], at, taker))
-
-
-def add_trials(job: Job, shares: Plan) -> None:
-    """Give one grain, now and then, to each worker that is left out for being slow: it may have recovered."""
-    idle = [seat for seat, share in shares.items() if not share and seat.pace.seconds]
-    if not idle or job.is_pinned or not (working := [seat for seat, share in shares.items() if share]):
-        return
-    usual = usual_pace(working)
-    round_s = max(_work(job, shares[seat]) * (seat.pace.seconds or usual) for seat in working)
-    for seat in idle:
-        pace = seat.pace
-        if pace.seconds < 1.5 * usual or (pace.is_trusted and pace.skipped < pace.patience):
-            continue
-        share = shares[max(working, key=lambda other: _work(job, shares[other]))]
-        if not share:
-            return
-        start, stop = share.pop()
-        share += [(start, stop - 1)] if start < stop - 1 else []
-        shares[seat].append((stop - 1, stop))
-        seat.is_on_trial = True
-        # A trial delays its round, so they grow rarer until that is a negligible part of the time.
-        if pace.is_trusted and pace.seconds - round_s > _TRIAL_BUDGET * pace.patience * round_s:
-            pace.patience *= 2
-        pace.start_over()

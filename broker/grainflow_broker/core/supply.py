@@ -29,6 +29,10 @@ class Supply:
             self._evict(job, blob.kind, blob.start)
             job.blocks.put(blob.start, blob.stop, payload)
             job.item_bytes = size / (blob.stop - blob.start)
+            if job.total is None and blob.stop > job.supplied:
+                job.supplied = blob.stop
+                if job.round is not None:
+                    job.round.outlook = None
         else:
             if blob.kind in job.blobs:
                 self._evict(job, blob.kind, job.blobs[blob.kind][0])
