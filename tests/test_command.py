@@ -120,9 +120,10 @@ def test_demo_estimates_pi_and_shows_shares_settling():
     assert float(re.search(r"pi is about ([\d.]+),", done.stdout)[1]) == pytest.approx(math.pi, abs=1e-3)
     assert sum(map(int, re.findall(r"(?m)^local-\d+ .* (\d+) +[\d.]+%", done.stdout))) == 1000
     shares = [float(share) for share in re.findall(r"(?m)^ *\d+ +([\d.]+)%", done.stdout)]
-    workers = len(re.findall(r"(?m)^local-\d+ ", done.stdout))
+    workers = len(re.findall(r"(?m)^local-\d+ .*CPU", done.stdout))
     assert len(shares) == 5 and min(shares[1:]) < 90 / max(workers, 2)
-    assert "1000/1000" in done.stderr
+    assert f"should settle at {1 / (3 * max(workers, 2) - 2):.1%}" in done.stdout
+    assert not done.stderr  # piped, all is on one stream, and so in order
 
 
 def test_every_flag_has_a_variable_and_help():
