@@ -1,8 +1,9 @@
 """What grainflow costs and gains on one GPU, beside a bare CuPy loop. tests/gpu_report.py runs this.
 
-The bare loop runs inside one grain, so that both sides have the same process and device.
+The bare loops run inside one grain, so that both sides have the same process and device. Runs alternate.
 """
 
+import functools
 import time
 from statistics import median
 
@@ -10,103 +11,139 @@ import numpy as np
 from common import main, report, timed
 
 import grainflow as gf
-from standin_device import kernels
 
-GRAIN_S, RUN_S, PAIRS = 0.001, 0.3, 5
-ARRAY_BYTES = 16 << 20
-WORK_BYTES = 128 << 20  # so large that a kernel fills the GPU, and outlasts its launch
-
-
-def setup(device):
-    return np.ones(ARRAY_BYTES // 4, np.float32), device.xp.asarray(np.ones(WORK_BYTES // 4, np.float32))
-
-
-def _launch(launches):
-    _, work = gf.device().state
-    for _ in range(launches):
-        kernels.scale(work, 1)
-    return work
+GRAIN_S, GRAINS, PAIRS = 0.001, 1000, 5
+LAUNCHES = 4  # in a grain
+ELEMENTS = 4 << 20  # 16 MiB, and enough threads to fill any card
+STAGED_GRAINS = 200
+KERNEL = r"""
+extern "C" __global__ void relax(float* values, int steps) {
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    float value = values[at];
+    for (int step = 0; step < steps; step++) value = 0.5f * value + 0.5f;
+    values[at] = value;
+}
+"""
 
 
-def compute(launches):
-    return float(_launch(launches)[0])
+@functools.cache
+def kernel():
+    return gf.device().xp.RawKernel(KERNEL, "relax")
 
 
-def copy_plainly(launches):
-    host, _ = gf.device().state
-    values = gf.device().xp.asarray(host)
-    _launch(launches)
-    return float(values.get()[-1])
+@functools.cache
+def host_ones():
+    return np.ones(ELEMENTS, np.float32)
 
 
-def copy_on_a_lane(launches):
-    device = gf.device()
-    values = device.upload(device.state[0])
-    _launch(launches)
-    host = device.download(values)
-    device.synchronize()
-    return float(host[-1])
+def relax(values, steps):
+    """Keep the whole GPU busy for a time in proportion to `steps`. Ones stay ones."""
+    for _ in range(LAUNCHES):
+        kernel()((ELEMENTS // 256,), (256,), (values, np.int32(steps)))
+    return values
 
 
-def loop(_, grain, launches, count):
+def relax_ones(steps):
+    return relax(gf.device().xp.ones(ELEMENTS, np.float32), steps)
+
+
+def waits(steps):
+    return float(relax_ones(steps)[0])
+
+
+def leaves_on_device(steps):
+    return relax_ones(steps)[:256].copy()
+
+
+def on_worker(client, function, *arguments):
+    return client.map(lambda _: function(*arguments), [None])[0]
+
+
+def seconds_each(action, count):
+    """For a loop that waits for the GPU only at its end."""
+    action()
+    gf.device().synchronize()
     began_s = time.perf_counter()
-    results = [grain(launches) for _ in range(count)]
-    seconds = time.perf_counter() - began_s
-    assert results == [1] * count
-    return seconds
+    for _ in range(count):
+        action()
+    gf.device().synchronize()
+    return (time.perf_counter() - began_s) / count
 
 
-class Bare:
-    def __init__(self, client):
-        self._job = client.job(loop, [None], setup=setup)
-
-    def seconds(self, grain, launches, count):
-        return self._job.run(grain, launches, count).results[0]
-
-    def seconds_each(self, grain, launches):
-        self.seconds(grain, launches, 2)  # compiles, and fills the pools
-        return self.seconds(grain, launches, 5) / 5
-
-    def launches_in(self, seconds):
-        launches = 1
-        while (took_s := self.seconds_each(compute, launches)) < seconds:
-            launches *= 2
-        return max(1, round(launches * seconds / took_s))
+def steps_in(seconds):
+    steps = 1
+    while (took_s := seconds_each(functools.partial(relax_ones, steps), 5)) < seconds / 2:
+        steps *= 2
+    for _ in range(2):
+        steps = max(1, round(steps * seconds / took_s))
+        took_s = seconds_each(functools.partial(relax_ones, steps), 20)
+    return steps
 
 
-def _over_bare(client, bare, bare_grain, grain, launches, lanes):
-    """The median of grainflow's time over the bare loop's, and the length of a bare grain."""
-    each_s = bare.seconds_each(bare_grain, launches)
-    items = [launches] * max(2 * lanes, round(RUN_S / each_s))
+def bare_map(grain, items):
+    """Device results are fetched together at the end, so the GPU never waits for them."""
+    results = [grain(item) for item in items]
+    return results if grain is waits else gf.device().xp.stack(results).get()
 
-    def run():
-        assert job.run().results == [1] * len(items)
 
-    with client.job(grain, items, setup=setup, lanes=lanes) as job:
-        run()
-        return median(timed(run) / bare.seconds(bare_grain, launches, len(items)) for _ in range(PAIRS)), each_s
+def bare_sum(grain, items):
+    return sum(map(grain, items)).get()
 
 
 def overhead():
-    """One lane is the plain cost. The default lanes hide a grain's wait for its result behind another's kernels."""
     with gf.LocalCluster(1, device="cuda") as cluster, gf.Client(cluster) as client:
-        bare, (worker,) = Bare(client), client.workers()
-        launches = bare.launches_in(GRAIN_S)
-        for lanes in (1, worker.lanes):
-            ratio, each_s = _over_bare(client, bare, compute, compute, launches, lanes)
-            case = f"grains of {1000 * each_s:.1f} ms with `lanes={lanes}`: time over a bare CuPy loop"
+        items = [on_worker(client, steps_in, GRAIN_S)] * GRAINS
+        map_reduce = functools.partial(client.map_reduce, reduce=gf.add)
+        cases = {
+            "`map`, returning a number": (client.map, bare_map, waits, 1),
+            "`map`, returning a device array": (client.map, bare_map, leaves_on_device, 1),
+            "`map_reduce` of device arrays": (map_reduce, bare_sum, leaves_on_device, GRAINS),
+        }
+        for name, (ours, bare, grain, expected) in cases.items():
+            assert np.all(np.equal(ours(grain, items), expected))
+            assert np.all(np.equal(on_worker(client, bare, grain, items), expected))
+            pairs = [(timed(ours, grain, items), on_worker(client, timed, bare, grain, items)) for _ in range(PAIRS)]
+            ratio, grain_ms = median(a / b for a, b in pairs), 1000 * median(b for _, b in pairs) / GRAINS
+            case = f"{name}, grains of {grain_ms:.2f} ms: time over a bare CuPy loop"
             report(case, f"{ratio - 1:+.1%}", "under 3%", ratio < 1.03)
 
 
+class CopyComputeCopy(gf.Grain):
+    def input(self, steps):
+        self.steps, self.values = steps, self.device.upload(host_ones())
+
+    def compute(self):
+        relax(self.values, self.steps)
+
+    def output(self):
+        self.host = self.device.download(self.values)
+
+    def result(self):
+        last = float(self.host[-1])
+        del self.values, self.host
+        return last
+
+
+def stage_seconds(steps):
+    """Each stage, repeated alone."""
+    grain = CopyComputeCopy()
+    stages = functools.partial(grain.input, steps), grain.compute, grain.output
+    return [seconds_each(stage, 50) for stage in stages]
+
+
 def overlap():
-    """A grain copies an array in, runs kernels for about as long as one copy takes, and copies it out."""
+    """A grain copies 16 MiB in, runs kernels, and copies it out."""
     with gf.LocalCluster(1, device="cuda") as cluster, gf.Client(cluster) as client:
-        bare, (worker,) = Bare(client), client.workers()
-        launches = bare.launches_in(bare.seconds_each(copy_on_a_lane, 0) / 2)
-        for name, bare_grain in (("a bare CuPy loop", copy_plainly), ("a loop with pinned copies", copy_on_a_lane)):
-            ratio, _ = _over_bare(client, bare, bare_grain, copy_on_a_lane, launches, worker.lanes)
-            case = f"{ARRAY_BYTES >> 20} MiB in and out on {worker.lanes} lanes: speed against {name}"
-            report(case, f"{1 / ratio:.2f} times", "over 1", ratio < 1)
+        copy_s = max(on_worker(client, stage_seconds, 0))
+        with client.job(CopyComputeCopy, range(STAGED_GRAINS)) as job:
+            for kernels_over_copy in (1, 3):
+                steps = on_worker(client, steps_in, kernels_over_copy * copy_s)
+                assert job.run(steps).results == [1] * STAGED_GRAINS
+                pairs = [(timed(job.run, steps), on_worker(client, stage_seconds, steps)) for _ in range(PAIRS)]
+                ratio = median(took_s / STAGED_GRAINS / max(stages) for took_s, stages in pairs)
+                stages_ms = ", ".join(f"{1000 * each:.2f}" for each in np.median([each for _, each in pairs], axis=0))
+                case = f"copy, compute, copy ({stages_ms} ms): time over the slowest stage"
+                report(case, f"{ratio:.2f}", "1.15", ratio <= 1.15)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,13 @@ def steps():
     }
 
 
+def has_gpu_runtime():
+    return any(importlib.metadata.distributions(name="onnxruntime-gpu"))
+
+
 def run(step, arguments, folder, log, limit_s):
     """Run one step, with its output going straight to the end of `log`."""
-    if step == "embed_text" and not any(importlib.metadata.distributions(name="onnxruntime-gpu")):
+    if step == "embed_text" and not has_gpu_runtime():
         return Outcome(step, "skipped", 0, "It needs onnxruntime-gpu, tokenizers and huggingface-hub.")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GRAINFLOW_")}
     environment |= {"GRAINFLOW_DEVICE": "cuda", "PYTHONUNBUFFERED": "1"}
