@@ -301,9 +301,9 @@ def test_a_finished_lane_is_idle_and_timed(backend):
 
 
 @on(*CUDA)
-def test_each_thread_has_its_own_non_blocking_stream(backend):
+def test_each_thread_has_its_own_blocking_stream(backend):
     assert backend.lane() is backend.lane()
-    assert backend.stream.is_non_blocking
+    assert backend.stream.ptr and not backend.stream.is_non_blocking
     assert backend.xp.cuda.get_current_stream() == backend.stream
     assert in_new_thread(lambda: backend.stream) != backend.stream
 

@@ -151,11 +151,11 @@ def test_a_worker_with_a_broken_cupy_says_so_and_does_not_join(host, unequal, tm
 # Lanes
 
 
-def test_grains_run_at_once_each_on_a_non_blocking_stream(cuda):
+def test_grains_run_at_once_each_on_a_stream_of_its_own(cuda):
     def stream_of(_):
         gf.device().state.wait(30)
         stream = gf.device().xp.cuda.get_current_stream()
-        return stream.ptr, stream.is_non_blocking and stream == gf.device().stream
+        return stream.ptr, stream.ptr != 0 and stream == gf.device().stream
 
     streams = dict(cuda.map(stream_of, range(LANES), setup=lambda _: threading.Barrier(LANES), lanes=LANES))
     assert list(streams.values()) == [True] * LANES
@@ -551,11 +551,8 @@ def test_a_grain_too_large_for_every_device_fails_alone(unequal):
 
 
 def crash_the_device():
-    if "STANDIN_DEVICE_FOLDER" in os.environ:
-        control.inject_fault(700)
-    else:
-        source = 'extern "C" __global__ void crash() { *(volatile int*)8 = 1; }'
-        gf.device().xp.RawKernel(source, "crash")((1,), (1,), ())
+    source = 'extern "C" __global__ void crash() { *(volatile int*)8 = 1; }'
+    gf.device().xp.RawKernel(source, "crash")((1,), (1,), ())
 
 
 def test_a_sticky_error_restarts_the_worker_and_the_answer_is_right(cuda, tmp_path):
@@ -579,6 +576,7 @@ def test_a_grain_that_always_crashes_the_device_is_singled_out(cuda):
 
     results = cuda.map(crash, range(12), errors="return")
     error = results.pop(5)
-    assert isinstance(error, gf.WorkerLost) and "grain 5" in str(error) and "cudaErrorIllegalAddress" in str(error)
+    assert isinstance(error, gf.WorkerLost) and "grain 5" in str(error)
+    assert "cudaErrorIllegalAddress" in str(error) or "CUDA_ERROR_ILLEGAL_ADDRESS" in str(error)
     assert np.concatenate(results).tolist() == [item for item in range(12) if item != 5]
     cuda.wait_for_workers(1)

@@ -54,8 +54,9 @@ def test_a_lane_that_waits_for_the_gil_is_not_blamed_for_the_one_that_holds_it(i
                 time.sleep(0.001)
             book.release()
             book.seize(item)
-        return item
+        return item if item < 100 else gf.device().name
 
+    eventually(lambda: len(set(idle.map(grain, range(100, 108)))) == 2)  # a worker's first grain would run alone
     results = idle.map(grain, range(8), timeout=0.5, errors="return", lanes=2)
     assert [item for item in range(8) if results[item] != item] == [1]
 

@@ -16,6 +16,9 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     uuid: str
     memory: int
     lanes: int
+    """How many grains of a `Grain` class it runs at once."""
+    function_lanes: int = 1
+    """The same for a plain function."""
     python: str
     numpy: str
     state: str

@@ -23,6 +23,18 @@ def is_device_tensor(value: Any) -> bool:
     return is_tensor(value) and not (value.is_cpu or value.is_meta)
 
 
+def is_bare_device_tensor(value: Any) -> bool:
+    """Whether it is a GPU tensor that `clone` copies whole: no subclass, gradient or attribute."""
+    if not is_device_tensor(value) or type(value) is not (torch := sys.modules["torch"]).Tensor:
+        return False
+    return _is_plain(torch, value) and not value.__dict__ and not (value.is_leaf and value.grad is not None)
+
+
+def clone(tensor: Any) -> Any:
+    """A copy on the same device, outside the autograd graph."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def reduce_tensor(value: Any, load: Callable[..., Any]) -> Any:
     """For `reducer_override`. `load` must pass its arguments on to `load_tensor`, after the device to land on.
 

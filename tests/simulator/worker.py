@@ -29,7 +29,7 @@ class Worker:
         self._turns = Turns()
         self._reporter = Reporter(self._turns, self.backend, self.dialer.send)
         self._lanes = {}
-        self._inbox = Inbox(self.backend, self._turns, self._reporter, self.dialer.send, host.lanes)
+        self._inbox = Inbox(self.backend, self._turns, self._reporter, self.dialer.send, hello.hardware)
         self.jobs = self._inbox.jobs
         self._is_alive, self._is_kept = True, False
         self._wakes_at_s = None

@@ -1,5 +1,6 @@
 """Catches each source that CuPy compiles, for g++ to build."""
 
+import contextlib
 import functools
 import re
 
@@ -33,6 +34,8 @@ def keeping_the_source(compile_module):
         templates = {name: expression for expression, name in (compiled.mapping or {}).items()}
         module.source, module.options = source, options
         module.kernels = {name: name for name in names} | templates
+        with contextlib.suppress(NotImplementedError):  # which is raised again if one of its kernels is asked for
+            module.library  # noqa: B018  (g++ runs now, since a worker excuses the time that a compile takes)
         return compiled
 
     return compile_and_keep

@@ -44,6 +44,7 @@ def note_report(seat: Seat, flight: Flight, report: Report, grains: int, busy_s:
     part.device_s += times.device_s
     part.transfer_s += times.transfer_s
     part.setup_s += setup_s
+    part.overlappable_s += times.overlappable_s
     part.link_s += now_s - flight.sent_s - report.age_s
     if report.laps and round is seat.job.round:
         round.laps.append((worker.name, worker.hello.id, now_s, report.laps))

@@ -90,6 +90,7 @@ def _worker_record(scheduler: Scheduler, worker: Worker, shares: dict[str, float
         uuid=hardware.uuid,
         memory=hardware.memory,
         lanes=hardware.lanes,
+        function_lanes=hardware.function_lanes or hardware.lanes,
         python=hello.python,
         numpy=hello.numpy,
         state="draining" if worker.is_draining else "set aside" if verdict else state,

@@ -10,6 +10,9 @@ from grainflow.display.figures import counted, duration, percent
 from grainflow.round import Round, WorkerTimes
 from grainflow_protocol.messages import plain_text
 
+_WORTH_MORE_LANES = 0.3  # of the busy time
+_EVIDENCE_S = 0.1
+
 
 def describe(round: Round) -> str:
     times, grains = round.times, sum(round.counts.values())
@@ -29,7 +32,18 @@ def describe(round: Round) -> str:
         rows.append(
             ["mean", "", *cells([sum(column) / len(times) for column in zip(*times.values(), strict=True)]), ""]
         )
-    return "\n".join([f"{title}, {round.moved:,} moved", *_aligned(rows)])
+    return "\n".join([f"{title}, {round.moved:,} moved", *_aligned(rows), *_advice_on_lanes(round)])
+
+
+def _advice_on_lanes(round: Round) -> list[str]:
+    busy_s = sum(part.busy_s for part in round._parts.values())
+    overlappable_s = min(sum(part.overlappable_s for part in round._parts.values()), busy_s)
+    if overlappable_s < max(_WORTH_MORE_LANES * busy_s, _EVIDENCE_S):
+        return []
+    return [
+        f"The GPUs had no kernel to run for {percent(overlappable_s / busy_s)} of the time, while grains copied or "
+        "waited. If the grains are thread-safe, lanes=4 would overlap that."
+    ]
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

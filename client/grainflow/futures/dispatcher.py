@@ -45,7 +45,7 @@ class Call(NamedTuple):
 
 def count_lanes(workers: list[WorkerRecord], options: Options) -> int:
     fixed = lanes_of(options)
-    return sum(fixed or worker.lanes for worker in workers)
+    return sum(fixed or worker.function_lanes for worker in workers)
 
 
 def prepare_stream(options: Options) -> Submission:

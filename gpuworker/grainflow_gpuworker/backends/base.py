@@ -29,6 +29,9 @@ class Fault(enum.Enum):
 class Lane(ABC):
     """One thread's queue of device work."""
 
+    is_downloading = False
+    """Whether `Device.download` has been called since the last wait."""
+
     @abstractmethod
     def start_timing(self) -> None:
         """Mark the start of a stretch of grains."""
@@ -37,9 +40,19 @@ class Lane(ABC):
     def finish(self) -> tuple[float, float]:
         """Wait for this lane alone. Returns seconds since `start_timing`: on the device, and of those in copies."""
 
+    def finish_later(self) -> Callable[[], tuple[float, float]]:
+        """Mark the end of the grains without waiting. Any thread may call the result in place of `finish`."""
+        seconds = self.finish()
+        return lambda: seconds
+
     @abstractmethod
+    def wait(self) -> None:
+        """Wait for all that this lane has enqueued."""
+
     def await_downloads(self) -> None:
         """Make what this lane has downloaded valid. It waits only if a download is under way."""
+        if self.is_downloading:
+            self.wait()
 
     @abstractmethod
     def is_idle(self) -> bool:
@@ -82,6 +95,7 @@ class Backend(Device):
     model: str
     """The hardware's name."""
     default_lanes: int
+    """For a `Grain` class. A plain function gets one."""
     swapper: Swapper | None = None
     """Made with the first buffer, so that a process without one pays nothing."""
     _whose_turn: Callable[[], object] | None = None
@@ -111,6 +125,9 @@ class Backend(Device):
 
     @abstractmethod
     def _open_store(self) -> Store: ...
+
+    def prepare_for_lanes(self) -> None:
+        """Call before grains first run on several threads."""
 
     @abstractmethod
     def lane(self) -> Lane:

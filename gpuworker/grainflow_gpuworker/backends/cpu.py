@@ -21,7 +21,7 @@ class CpuLane(Lane):
     def finish(self) -> tuple[float, float]:
         return time.perf_counter() - self._started_s, 0.0
 
-    def await_downloads(self) -> None:
+    def wait(self) -> None:
         pass
 
     def is_idle(self) -> bool:

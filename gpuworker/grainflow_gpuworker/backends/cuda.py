@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
+import importlib
 import sys
 import threading
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from grainflow_gpuworker.backends.base import Backend, Fault, Lane, Staging, order_of
+from grainflow_gpuworker.backends.base import Backend, Fault, Staging, order_of
+from grainflow_gpuworker.backends.cuda_lane import CAPTURE_STATUSES, MAX_HELD_BYTES, CudaLane
 from grainflow_gpuworker.backends.cuda_nccl import Nccl
 from grainflow_gpuworker.backends.cuda_pinned import STATUS_OUT_OF_MEMORY, pinned
 from grainflow_gpuworker.backends.cuda_random import CudaGenerator
@@ -23,114 +25,8 @@ from grainflow_protocol.errors import DeviceError
 from grainflow_protocol.grain import DeviceFull
 
 STATUS_DEVICE_BUSY = 46
-STATUS_NOT_READY = 600
-
-# A lane keeps both ends of each copy alive. At either limit it waits, so that it can let them go.
-MAX_HELD_BYTES = 128 << 20
-MAX_HELD_COPIES = 1024
+CAPTURE_MODE_RELAXED = 2
 UPLOAD_PIECE_BYTES = 16 << 20
-
-
-class CudaLane(Lane):
-    def __init__(self, stream: Any, max_held_bytes: int, torch: Torch | None = None) -> None:
-        self._torch = torch
-        self._has_torch = False
-        self._held: list[object] = []
-        self._held_bytes = 0
-        self._max_held_bytes = max_held_bytes
-        self.stream = stream
-        self._started = stream.record()
-        self._finished = cupy.cuda.Event(block=True)  # any other kind of wait spins a core
-        self._handover = cupy.cuda.Event(disable_timing=True)
-        self._copy_spans: list[tuple[Any, Any]] = []
-        self._spare_spans: list[tuple[Any, Any]] = []
-        self._copy_ms = 0.0
-        self.is_downloading = False
-
-    def start_timing(self) -> None:
-        self.stream.use()  # in case an earlier grain left a stream of its own current
-        self._claim_torch()
-        self._recycle_spans()
-        self._copy_ms = 0.0
-        self._started.record(self.stream)
-
-    def finish(self) -> tuple[float, float]:
-        self.wait()
-        return cupy.cuda.get_elapsed_time(self._started, self._finished) / 1000, self._copy_ms / 1000
-
-    def await_downloads(self) -> None:
-        if self.is_downloading:
-            self.wait()
-
-    def is_idle(self) -> bool:
-        # A fault counts as idle, so that whoever polls goes on to meet it. `Stream.done` would stay false.
-        return bool(cupy.cuda.runtime.streamQuery(self.stream.ptr) != STATUS_NOT_READY)
-
-    def wait(self) -> None:
-        self.follow(cupy.cuda.get_current_stream())
-        self.admit_torch()
-        if self._torch is not None and self._has_torch:
-            self._follow_pointer(self._torch.current_stream())
-        self._finished.record(self.stream)
-        self._finished.synchronize()
-        for span in self._copy_spans:
-            self._copy_ms += cupy.cuda.get_elapsed_time(*span)
-        self._recycle_spans()
-        self._held.clear()
-        self._held_bytes = 0
-        self.is_downloading = False
-
-    def follow(self, stream: Any) -> None:
-        """Put this lane behind all that `stream` has enqueued so far."""
-        self._follow_pointer(stream.ptr)
-
-    def _follow_pointer(self, stream: int) -> None:
-        if stream != self.stream.ptr:
-            cupy.cuda.runtime.eventRecord(self._handover.ptr, stream)
-            self.stream.wait_event(self._handover)
-
-    def admit_torch(self) -> None:
-        """Another lane may have imported PyTorch since this lane's grain began."""
-        if not self._has_torch:
-            self._claim_torch()
-
-    def _claim_torch(self) -> None:
-        """PyTorch has a current stream of its own for each thread."""
-        if self._torch is not None and self._torch.cuda is not None:
-            self._follow_pointer(self._torch.use_stream(self.stream.ptr))
-            self._has_torch = True
-
-    def make_room(self) -> None:
-        if self._held_bytes >= self._max_held_bytes or len(self._held) >= MAX_HELD_COPIES:
-            self.wait()
-
-    def hold(self, size: int, *arrays: object) -> None:
-        """Keep `arrays` until the next wait: the pools hand a dropped block out again at once."""
-        self._held.append(arrays)
-        self._held_bytes += size
-
-    def copy(self, enqueue: Any, host: Any, *device_arrays: object) -> None:
-        """Time `enqueue(host address, size, stream)`, which is a copy in either direction."""
-        # The lane's stream, unless the grain is inside `with its_own_stream:` and expects order there.
-        stream = cupy.cuda.get_current_stream()
-        span = self._spare_spans.pop() if self._spare_spans else (cupy.cuda.Event(), cupy.cuda.Event())
-        self.hold(host.nbytes, host, *device_arrays)
-        span[0].record(stream)
-        enqueue(host.ctypes.data, host.nbytes, stream)
-        span[1].record(stream)
-        self._copy_spans.append(span)
-        self.follow(stream)
-
-    def _recycle_spans(self) -> None:
-        self._spare_spans += self._copy_spans
-        self._copy_spans.clear()
-
-    def __del__(self) -> None:
-        # A thread may end with copies under way.
-        if self._held and not sys.is_finalizing():
-            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
-                self._finished.record(self.stream)
-                self._finished.synchronize()
 
 
 class _Thread(threading.local):
@@ -172,10 +68,17 @@ class CudaBackend(Backend):
     def stream(self) -> Any:
         return self.lane().stream
 
+    def prepare_for_lanes(self) -> None:
+        # CuPy leaves this module to load lazily, which is not thread-safe before Python 3.11.9 and 3.12.3.
+        vars(importlib.import_module("cupyx"))
+
     def lane(self) -> CudaLane:
         lane = self._thread.lane
         if lane is None:
-            lane = CudaLane(cupy.cuda.Stream(non_blocking=True), self._max_held_bytes, self._torch)
+            if threading.current_thread() is not threading.main_thread():
+                _allow_calls_during_captures()
+            # A blocking stream is ordered with stream 0, where Numba and many extensions launch.
+            lane = CudaLane(cupy.cuda.Stream(non_blocking=False), self._max_held_bytes, self._torch)
             lane.follow(cupy.cuda.get_current_stream())  # what this thread enqueued before it had a lane
             # Not `use()`: the end of any `with stream:`, even one inside CuPy, would undo that.
             lane.stream.__enter__()
@@ -189,7 +92,7 @@ class CudaBackend(Backend):
         order = order_of(source)
         if isinstance(source, cupy.ndarray):
             lane.make_room()
-            target = source.copy(order)
+            target = _copy_on_device(source)
             lane.hold(target.nbytes, source, target)
             lane.follow(cupy.cuda.get_current_stream())
             return target
@@ -268,8 +171,10 @@ class CudaBackend(Backend):
     def _can_wait(self) -> bool:
         try:
             self.synchronize()
-        except cupy.cuda.runtime.CUDARuntimeError:
-            return False
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status not in CAPTURE_STATUSES:
+                return False
+            self.lane().end_capture()
         return True
 
 
@@ -299,6 +204,20 @@ def _as_array(value: Any) -> Any:
         return np.asarray(value)
     except TypeError:  # NumPy refuses a list of device arrays, and another library's device array
         return cupy.asarray(value)
+
+
+def _copy_on_device(source: Any) -> Any:
+    if not (source.flags.forc and source.size):
+        return source.copy(order_of(source))
+    target = cupy.empty(source.shape, source.dtype, order_of(source))
+    target.data.copy_from_device_async(source.data, source.nbytes)  # unlike `copy`, it has no kernel to compile
+    return target
+
+
+def _allow_calls_during_captures() -> None:
+    """By default, a wait or an allocation on this thread would break a CUDA graph that another is capturing."""
+    if exchange := getattr(ctypes.CDLL("libcuda.so.1"), "cuThreadExchangeStreamCaptureMode", None):
+        exchange(ctypes.byref(ctypes.c_int(CAPTURE_MODE_RELAXED)))
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from grainflow_protocol.comm import CommError
 from grainflow_protocol.errors import DeviceError
 
 if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda import CudaLane
+    from grainflow_gpuworker.backends.cuda_lane import CudaLane
 
 START_S = 120.0
 WATCH_S = 0.1
@@ -49,7 +49,8 @@ class Nccl:
         self._device = cupy.cuda.Device()
         self.bus_id: str = self._device.pci_bus_id
         self._communicator: Any = None
-        self._is_drained = False
+        self._is_drained = self._is_closed = False
+        self._in_call = threading.Lock()
 
     def new_id(self) -> bytes:
         return bytes(self._nccl.get_unique_id())
@@ -79,10 +80,13 @@ class Nccl:
                 communicator.check_async_error()
         except self._nccl.NcclError as error:
             self._gang.suspect(CommError(f"NCCL failed on rank {rank}: {error}"))
-        if self._is_drained:
-            communicator.destroy()
-        else:
-            communicator.abort()
+        # NCCL forbids an abort during a call. If that call never returns, the supervisor restarts the worker.
+        with self._in_call:
+            self._is_closed = True
+            if self._is_drained:
+                communicator.destroy()
+            else:
+                communicator.abort()
 
     def send(self, array: Any, dest: int) -> None:
         compact = array if array.flags.forc else array.copy("C")
@@ -108,10 +112,13 @@ class Nccl:
     def _enqueue(self, call: str, arrays: list[Any], *arguments: int) -> None:
         lane, current = self._lane(), cupy.cuda.get_current_stream()
         lane.make_room()
-        self._gang.check()
         lane.follow(current)
         lane.hold(arrays[0].nbytes, *arrays)
-        getattr(self._communicator, call)(*(array.data.ptr for array in arrays), *arguments, lane.stream.ptr)
+        with self._in_call:
+            self._gang.check()
+            if self._is_closed:
+                raise CommError("NCCL has failed on this rank")
+            getattr(self._communicator, call)(*(array.data.ptr for array in arrays), *arguments, lane.stream.ptr)
         if current.ptr != lane.stream.ptr:
             current.wait_event(lane.stream.record())
 

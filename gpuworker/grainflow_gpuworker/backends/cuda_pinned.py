@@ -26,7 +26,10 @@ class _PinnedArrays:
         try:
             block = self._pool.malloc(max(PAGE_BYTES, math.prod(shape) * dtype.itemsize))
         except MemoryError:
-            return np.empty(shape, dtype, order)
+            if not self._pool.n_free_blocks():
+                return np.empty(shape, dtype, order)
+            self.release()  # idle blocks of other sizes fill the pool
+            return self.empty(shape, dtype, order)
         return np.ndarray(shape, dtype, buffer=block, order=order)
 
     def release(self) -> None:

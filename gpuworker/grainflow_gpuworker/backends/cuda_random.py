@@ -7,6 +7,7 @@ Calling the host generator for no samples checks arguments by NumPy's rules, and
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,14 @@ import cupy
 import numpy as np
 
 from grainflow_gpuworker.backends import cpu_random, load_generator
+from grainflow_protocol.errors import DeviceError
 from grainflow_protocol.grain import Device
 
 # Element i of a draw comes from state i mod this, so changing it changes every stream. CuPy's default
 # depends on the card. It must be a multiple of 256, as CuPy's kernels do not bound their last block.
 PHILOX_STATES = 128 * 256
+PHILOX_STATE_BYTES = 64
+PHILOX_FIRST_UNIFORM = 0x6627E8D5 / 2**32  # the published answer for a key and a counter of zero
 # Below this the host shuffles in less time than a sort on the device takes to launch and wait for.
 MIN_DEVICE_PERMUTATION = 1 << 14
 MAX_DEVICE_TRIALS = 2**31 - 1  # CuPy's binomial kernel reads `n` as a C int
@@ -35,6 +39,17 @@ class _WideSeed(np.random.SeedSequence):
         return np.frombuffer(self._key, np.uint64, n_words)
 
 
+@functools.cache
+def _check_random_kernels() -> None:
+    """CuPy never checks the launches of its precompiled kernels, so one that fails would give rubbish."""
+    states = cupy.random.Philox4x3210(_WideSeed(bytes(32)), size=256)
+    if not math.isclose(float(cupy.random.Generator(states).random(1)[0]), PHILOX_FIRST_UNIFORM, abs_tol=1e-6):
+        raise DeviceError(
+            "CuPy's random kernels do not run on this GPU: its wheel has no code for the card, or the card is full. "
+            "Run `grainflow doctor` on that host"
+        )
+
+
 class CudaGenerator:
     """Results are device arrays, 0-d where NumPy gives a scalar. Parameters on the device are not checked."""
 
@@ -47,6 +62,7 @@ class CudaGenerator:
     @property
     def _philox(self) -> Any:
         if self._built is None:
+            _check_random_kernels()
             states = cupy.random.Philox4x3210(_WideSeed(self._key), size=PHILOX_STATES)
             self._built = cupy.random.Generator(states)
         return self._built
@@ -54,6 +70,11 @@ class CudaGenerator:
     @property
     def bit_generator(self) -> Any:
         return self._philox.bit_generator
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its state on the device, by which the move of a grain that keeps it is priced."""
+        return 0 if self._built is None else PHILOX_STATES * PHILOX_STATE_BYTES
 
     def spawn(self, n_children: int) -> list[CudaGenerator]:
         return [CudaGenerator(child.bytes(32), self._device) for child in self._host.spawn(n_children)]

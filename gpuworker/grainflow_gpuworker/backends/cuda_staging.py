@@ -14,7 +14,7 @@ from grainflow_gpuworker.backends.base import Staging
 from grainflow_gpuworker.backends.cuda_pinned import pinned
 
 if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda import CudaLane
+    from grainflow_gpuworker.backends.cuda_lane import CudaLane
 
 CHUNKS_AHEAD = 2
 _BYTE = np.dtype(np.uint8)

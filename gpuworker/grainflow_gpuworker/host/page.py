@@ -15,7 +15,8 @@ from grainflow_protocol.messages import Suspect
 # A lane's fields. With COUNT 0 it is loading the job or running `setup`; with JOB 0 it is idle.
 JOB, INDEX, COUNT, DEADLINE_NS = range(4)
 _FIELDS = 4
-_PULSE = limits.LANES * _FIELDS
+RESULT_THREAD = limits.LANES  # it has the fields of a lane, after theirs
+_PULSE = (RESULT_THREAD + 1) * _FIELDS
 _SIZE = (_PULSE + 1) * 8
 
 

@@ -20,7 +20,7 @@ class Inbox:
         turns: Turns,
         reporter: Reporter,
         send: Callable[[m.Message, Payload], None],
-        default_lanes: int,
+        hardware: m.Hardware,
     ) -> None:
         self.jobs: dict[int, LoadedJob] = {}
         self.closing: list[LoadedJob] = []  # closed, with a grain still running
@@ -30,12 +30,12 @@ class Inbox:
         self._turns = turns
         self._reporter = reporter
         self._send = send
-        self._default_lanes = default_lanes
+        self._hardware = hardware
 
     def receive(self, message: m.JobMessage, payload: Payload, now_s: float) -> None:
         if (job := self.jobs.get(message.job)) is None:
             if isinstance(message, m.Open):
-                self.jobs[message.job] = LoadedJob(message.job, message.spec, self._default_lanes)
+                self.jobs[message.job] = LoadedJob(message.job, message.spec, self._hardware.lanes_for(message.spec))
             elif isinstance(message, m.Close) and message.wants_answer:
                 self._send(message, NO_PAYLOAD)
             return

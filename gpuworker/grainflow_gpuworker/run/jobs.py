@@ -38,11 +38,11 @@ class Packed:
 
 
 class LoadedJob:
-    def __init__(self, handle: int, spec: JobSpec, default_lanes: int) -> None:
+    def __init__(self, handle: int, spec: JobSpec, lanes: int) -> None:
         self.handle = handle
         self.spec = spec
         self.seed = int.from_bytes(spec.seed, "little")
-        self.lanes = spec.lanes or default_lanes
+        self.lanes = lanes
         self.is_staged = spec.state is not State.NONE
         self.is_closed = False
         self.confirms_close = True
@@ -70,6 +70,8 @@ class LoadedJob:
         self.pace_s = 0.0  # wall time of a grain on one lane, lately
         self.result_bytes = 0.0
         self.leaves_are_atoms = False
+        self.waits_for_device = False  # its grains lately left nothing queued on the GPU
+        self.was_short_of_memory = False
         self.short_on_one_lane: dict[int, int] = {}  # grains that ran out of memory, and in which round's serial
 
     def free(self) -> None:
@@ -140,6 +142,9 @@ class Slice:
         self.marks: list[tuple[int, float]] = []  # how many grains were done each time, and when
         self.busy_s = 0.0  # its part of the wall time, which lanes share
         self.lane: Any = None
+        self.inputs: object = None  # another lane may have loaded them, and would reuse their device memory
+        self.may_overlap = False  # the lane may start the next slice before this one has finished on the device
+        self.await_device: Callable[[], tuple[float, float]] | None = None  # set if it does
 
         # The lane takes items from `source` and appends a result for each. Another thread may empty the
         # one, to end the slice after this grain, and read the other.
@@ -148,12 +153,12 @@ class Slice:
         self.packing = threading.Lock()
         self.sent = 0  # results that have been taken for pickling, by the lane or by the keeper
         self.accounted = 0  # and of those, the ones that are in a report
-        self.is_building = False
+        self.is_building = self.is_compiling = False
         self.round = task.batch.round.number  # as the random streams see it
 
         self.partial: Any = None  # its leaves, folded
-        self.init_s = 0.0
-        self.device_s = self.transfer_s = 0.0
+        self.init_s = self.compile_s = 0.0
+        self.device_s = self.transfer_s = self.overlappable_s = 0.0
         self.packed: list[tuple[int, int, list[Buffer]]] = []
         self.failures: list[tuple[int, Cause, list[Buffer]]] = []
 

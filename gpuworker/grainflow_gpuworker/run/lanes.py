@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.page import COUNT, DEADLINE_NS, INDEX, JOB
-from grainflow_gpuworker.run import forks
+from grainflow_gpuworker.run import compiling, forks, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
 from grainflow_gpuworker.run.stages import History, Stager
@@ -25,6 +26,7 @@ from grainflow_protocol.program import BrokenHistory
 SLICE_S = 0.01
 _TINY_S = 25e-6  # under this, noting each grain and reading the clock would cost more than 1%
 _FEW = 64
+_LONGEST_COMPILE_NS = 600 * 10**9  # past this, a compiler that hangs does meet `timeout`
 _NUMBERS = frozenset({type(None), bool, int, float})
 _NO_ARGUMENTS: Arguments = ((), {})
 
@@ -34,7 +36,7 @@ class JobError(Exception):
 
 
 class Runner:
-    """One lane, or the keeper when it packs results for one. Make it on the thread that it is for."""
+    """One lane, or a thread that packs results for one. Make it on the thread that it is for."""
 
     def __init__(
         self,
@@ -50,13 +52,15 @@ class Runner:
         self.notes = notes
         self.lane = backend.lane()
         self._backend = backend
+        self._is_gpu = backend.stream is not None
         self._running = current.enter_lane() if is_lane else current.Running(_nobody)
         self._quit = quit
         if is_lane and workspaces is not None:
             backend.serve_lane(self._running, lambda: workspaces.job)
         self.swapped_bytes = 0  # in its latest slice
-        # The slice's items and arguments. Another lane may have loaded them, and would reuse their device memory.
-        self._inputs: object = None
+        self._slice: Slice | None = None
+        if is_lane:
+            compiling.watch_this_thread(self._excuse_compiling)
 
     def load(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
         """Unpickle the program and run `setup`. Returns the cause and the packed exception if either fails."""
@@ -106,11 +110,14 @@ class Runner:
         return history
 
     def run(self, piece: Slice) -> None:
-        """Run its grains until they end, one fails or time is up. The notes stay set until `rest`."""
+        """Run its grains until they end, one fails or time is up. The notes stay set until `rest`.
+
+        If this sets the slice's `await_device`, another thread's runner must `finish` it.
+        """
         job, notes = piece.task.job, self.notes
         notes[INDEX], notes[COUNT], notes[JOB] = piece.start, piece.stop - piece.start, job.handle
         self._running.follow(piece.identify)
-        ran = len(piece.results)
+        self._slice = piece
         try:
             self.lane.start_timing()
             try:
@@ -121,19 +128,67 @@ class Runner:
                 cause, packed = self.pack_error(error)
                 piece.failures.append((piece.index, cause, packed))
             forks.stop_child()
-            self.lane.await_downloads()  # pickling copies small host arrays at once
-            notes[DEADLINE_NS] = 0
-            piece.source = None
-            ran = len(piece.results)
-            if not job.spec.reduces or piece.task.batch.round.collect:
-                self.pack_results(piece, ran)
-            piece.device_s, piece.transfer_s = self.lane.finish()
+            if piece.may_overlap and not piece.failures and self._backend.swapper is None:
+                job.waits_for_device = self.lane.is_idle()
+                if overlap.isolate_results(piece, self._backend, job.waits_for_device):
+                    job.waits_for_device = False
+                    piece.source, piece.await_device = None, self.lane.finish_later()
+                    return
+            self._await_and_pack(piece, self.lane.finish)
             if self._backend.swapper is not None:
                 self.swapped_bytes = self._backend.swapper.end_slice()
         except BaseException as error:
-            cause, packed = self.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)
-            piece.failures = [(piece.start + ran, Cause.JOB, packed)]
-        self._inputs = None
+            self._fail_round(piece, error)
+        finally:
+            self._slice = None
+
+    def finish(self, piece: Slice) -> None:
+        """Wait for the work that another lane has queued for a slice, and pack its results."""
+        assert piece.await_device is not None
+        try:
+            self._await_and_pack(piece, piece.await_device)
+        except BaseException as error:
+            self._fail_round(piece, error)
+
+    def _await_and_pack(self, piece: Slice, await_device: Callable[[], tuple[float, float]]) -> None:
+        job = piece.task.job
+        # Pickling copies small host arrays at once, so a copy into one must have ended, whoever started it.
+        piece.device_s, piece.transfer_s = await_device()
+        self.notes[DEADLINE_NS] = 0
+        piece.source = None
+        if piece.transfer_s and job.lanes == 1:
+            piece.overlappable_s = max(min(piece.transfer_s, piece.device_s - piece.transfer_s), 0.0)
+        if not job.spec.reduces or piece.task.batch.round.collect:
+            self.lane.start_timing()
+            self.pack_results(piece, len(piece.results))
+            if self.lane.is_downloading:
+                copy_s = self.lane.finish()[1]
+                piece.device_s += copy_s
+                piece.transfer_s += copy_s
+        piece.inputs = None
+
+    def _fail_round(self, piece: Slice, error: BaseException) -> None:
+        packed = self.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)[1]
+        piece.failures, piece.inputs = [(piece.index, Cause.JOB, packed)], None
+
+    @contextlib.contextmanager
+    def _excuse_compiling(self) -> Iterator[None]:
+        """Stop the running grain's clock while it is in a compiler. One compiler may call another."""
+        if (piece := self._slice) is None or piece.is_compiling:
+            yield
+            return
+        piece.is_compiling, began_ns = True, time.monotonic_ns()
+        if deadline_ns := self.notes[DEADLINE_NS]:
+            self.notes[DEADLINE_NS] = deadline_ns + _LONGEST_COMPILE_NS
+        try:
+            yield
+        finally:
+            took_ns = time.monotonic_ns() - began_ns
+            if deadline_ns:
+                self.notes[DEADLINE_NS] = deadline_ns + took_ns
+            if not piece.is_building:  # all of `init` is timed apart anyway
+                piece.compile_s += took_ns / 1e9
+            piece.is_compiling = False
 
     def rest(self) -> None:
         self.notes[JOB] = self.notes[DEADLINE_NS] = 0
@@ -150,7 +205,7 @@ class Runner:
         except Exception as error:
             failures.add_note(error, "It was raised while loading the job's items or the round's arguments.")
             raise JobError from error
-        self._inputs = items, args, kwargs
+        piece.inputs = items, args, kwargs
         function = job.program.function
         if job.is_staged:
             function = Stager(piece, self._backend, lambda: self._history(piece), lambda: self._set_deadline(job))
@@ -210,7 +265,7 @@ class Runner:
                 if not self._may_go_on(piece, now_s):
                     break
                 until_s = now_s + SLICE_S
-        if self._backend.stream is not None and len(piece.results) > 1 and not is_strict:
+        if self._is_gpu and len(piece.results) > 1 and not is_strict:
             notes[INDEX], notes[COUNT] = piece.start, len(piece.results)  # any of their kernels may yet fault
 
     def _may_go_on(self, piece: Slice, now_s: float) -> bool:
@@ -255,7 +310,8 @@ class Runner:
         self._run_group(piece, function, items[count // 2 :])
 
     def _fold(self, piece: Slice, add: Callable[[int, Any], Any], index: int, leaves: Any) -> Any:
-        self.lane.await_downloads()
+        if self._is_gpu and overlap.device_bytes(leaves) is None:
+            self.lane.wait()  # a copy into one of its host arrays may be under way
         try:
             return add(index, leaves)
         except BaseException as error:

@@ -17,13 +17,14 @@ from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.host.cache import Cache
 from grainflow_gpuworker.host.nvml import UNNAMED
-from grainflow_gpuworker.host.page import Page
-from grainflow_gpuworker.run import forks
+from grainflow_gpuworker.host.page import JOB, RESULT_THREAD, Page
+from grainflow_gpuworker.run import compiling, forks
 from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.inbox import Inbox
-from grainflow_gpuworker.run.jobs import LoadedJob, Task
+from grainflow_gpuworker.run.jobs import LoadedJob, Slice, Task
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.output import Output
+from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.turns import Turns
 from grainflow_gpuworker.run.workspaces import Workspaces
@@ -51,7 +52,10 @@ class Worker:
         self._say = say
         self._page = Page(settings.page)
         self._lane_count = 1
-        self._turns = Turns()
+        self._is_gpu = backend.kind != "cpu"
+        self._turns = Turns(is_gpu=self._is_gpu)
+        self._result_thread: ResultThread | None = None
+        self._stall_meter = StallMeter()
         self._wants_to_leave = False
         self._leave_by_s = settings.leave_by_s
         self._orphans: dict[LoadedJob, float] = {}  # still running a grain, and since when without a link
@@ -62,7 +66,7 @@ class Worker:
         self._rank: Rank | None = None
 
         current.install(backend)
-        default_lanes = settings.lanes or backend.default_lanes
+        compiling.install()
         slot = settings.slot
         # NVML's name comes first, since it is what `nvidia-smi -L` shows for a MIG or vGPU profile.
         model = m.plain_text(backend.model if slot.model in ("", UNNAMED) else slot.model)
@@ -77,10 +81,11 @@ class Worker:
             model,
             m.plain_text(slot.uuid),
             backend.memory,
-            default_lanes,
+            settings.lanes or backend.default_lanes,
             slot.compute_capability,
             slot.form,
             settings.labels,
+            settings.lanes or 1,
         )
         self._dialer = Dialer(settings.address, settings.keys, hello, self)
         self._pump = Pump(self._dialer, self._keep, self._crash)
@@ -91,7 +96,7 @@ class Worker:
         self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
-        self._inbox = Inbox(backend, self._turns, self._reporter, self._dialer.send, default_lanes)
+        self._inbox = Inbox(backend, self._turns, self._reporter, self._dialer.send, hello.hardware)
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._ask_to_leave)
@@ -186,6 +191,7 @@ class Worker:
         if failure is None and job.spec.gang is not None and not job.is_closed:
             self._join_gang(job, runner)
         while failure is None and self._lane_count < job.lanes:
+            self._backend.prepare_for_lanes()
             name = f"grainflow-lane-{self._lane_count}"
             threading.Thread(target=self._guarded_lane, args=(self._lane_count,), name=name, daemon=True).start()
             self._lane_count += 1
@@ -204,18 +210,49 @@ class Worker:
             self._rank = None
 
     def _run_slice(self, task: Task, runner: Runner, lane: int) -> None:
-        piece = self._turns.begin(task, clock(), may_be_long=self._backend.stream is None)
+        piece = self._turns.begin(task, clock(), may_be_long=not self._is_gpu or task.job.waits_for_device)
         piece.lane = runner.lane
         self._pump.lock.release()
         runner.run(piece)
+        if self._result_thread is not None:
+            self._result_thread.wait_until_free()  # so the lane is at most one slice ahead, and reports keep order
         self._pump.lock.acquire()
         task.job.state = self._backend.state  # a grain may have set it
         self._send_output()  # before the results, which may end the job
-        if task.job.spec.rounds:
-            times = piece.began_s, clock(), piece.device_s, piece.transfer_s, piece.init_s
-            task.laps += laps.pack(lane, piece.start, len(piece.results), *times)
-        self._reporter.finish(piece, runner, clock)
+        if piece.await_device is None:
+            self._report_slice(piece, runner, lane)
+        else:
+            notes = self._page.lane(RESULT_THREAD)
+            notes[JOB + 1 :], notes[JOB] = runner.notes[JOB + 1 :], task.job.handle  # its kernels may yet fault
+            self._result_thread = self._result_thread or ResultThread(self._finish_slices)
+            self._result_thread.give(piece)
         runner.rest()
+
+    def _report_slice(self, piece: Slice, runner: Runner, lane: int) -> None:
+        if piece.task.job.spec.rounds:
+            self._turns.charge(now_s := clock())
+            began_s = now_s - piece.busy_s if piece.may_overlap else piece.began_s
+            times = began_s, now_s, piece.device_s, piece.transfer_s, piece.init_s
+            piece.task.laps += laps.pack(lane, piece.start, len(piece.results), *times)
+        self._reporter.finish(piece, runner, clock)
+
+    def _finish_slices(self, thread: ResultThread) -> NoReturn:
+        """The result thread's body."""
+        try:
+            notes = self._page.lane(RESULT_THREAD)
+            runner = Runner(self._backend, notes, self._quit, is_lane=False, workspaces=self._workspaces)
+            while True:
+                runner.finish(piece := thread.take())
+                with self._pump.lock:
+                    self._report_slice(piece, runner, 0)
+                    runner.rest()
+                    del piece
+                    self._inbox.confirm_closed()
+                    self._pump.serve(in_haste=True)
+                    self._pump.announce()
+                    thread.release()
+        except BaseException as error:
+            self._crash(error)
 
     def _send_output(self) -> None:
         self._output.end_lines()
@@ -238,6 +275,8 @@ class Worker:
         if self._turns.running:
             if self._keeper_runner is None:
                 self._keeper_runner = Runner(self._backend, None, self._quit, is_lane=False)
+            if self._is_gpu and self._turns.running[-1].task.job.lanes == 1:
+                self._stall_meter.sample(self._turns.running[-1], now_s)
             self._reporter.watch(self._keeper_runner, now_s)
             if self._lane_count > 1:
                 self._pump.announce()

@@ -52,7 +52,9 @@ class Reporter:
             has_raised = any(index == reached for index, _, _ in piece.failures)
             task.todo.add(reached + has_raised, piece.stop)
         if done and not task.batch.round.collect:
-            job.pace_s = max((now_s - piece.began_s - piece.init_s) / done, 1e-8)
+            # A slice that overlapped another spent part of its life waiting behind it.
+            took_s = piece.busy_s if piece.may_overlap else now_s - piece.began_s
+            job.pace_s = max((took_s - piece.init_s - piece.compile_s) / done, 1e-8)
         if piece.block is not None:
             self._release_block(piece, piece.block)
         if piece.failures:
@@ -80,13 +82,15 @@ class Reporter:
         job = task.job
         times = task.times
         busy_s = piece.busy_s
-        if piece.init_s:  # one-off costs say nothing of the worker's speed
-            init_s = busy_s * min(piece.init_s / max(now_s - piece.began_s, 1e-9), 1.0)
-            busy_s -= init_s
-            times.init_s += init_s
+        if one_off_s := piece.init_s + piece.compile_s:  # these say nothing of the worker's speed
+            scale = busy_s / max(now_s - piece.began_s, one_off_s)
+            busy_s = max(busy_s - scale * one_off_s, 0.0)
+            times.init_s += scale * piece.init_s
+            times.setup_s += scale * piece.compile_s
         task.busy_s += busy_s
         times.device_s += piece.device_s
         times.transfer_s += piece.transfer_s
+        times.overlappable_s += piece.overlappable_s
         times.setup_s += job.setup_s
         job.setup_s = 0.0
 
@@ -103,7 +107,7 @@ class Reporter:
                 task.result_bytes += size
                 if not task.batch.round.collect:
                     job.result_bytes = size / (stop - start)
-        if piece.marks and not piece.init_s and spans == [(piece.start, piece.start + done)]:
+        if piece.marks and not one_off_s and spans == [(piece.start, piece.start + done)]:
             task.ran += _stretches(piece, done, busy_s, now_s)
         else:
             for start, stop in spans:
@@ -138,6 +142,7 @@ class Reporter:
     def _make_room(self, job: LoadedJob, index: int, serial: int) -> bool:
         """Returns whether the grain is worth trying here again."""
         self._backend.free_caches()
+        job.was_short_of_memory = True
         if job.spec.gang is not None:
             return False  # the other ranks have already heard from it
         if job.lanes > 1:

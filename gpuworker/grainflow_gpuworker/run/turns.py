@@ -13,10 +13,14 @@ _BOUND_BY_RESULTS_S = 1e-6  # the client takes as long over such a grain's resul
 _SAVED_S = 0.05  # a job with a limit may make up for this much of a pause, such as that between two rounds
 _OWED_S = 1.0  # and this much of the time that it waited for other jobs
 _COLLECTED_AT_ONCE = 1024  # the broker has sized the batch by its bytes
+_FIRST_ALONE_S = 1.0  # besides compiling. A long first grain must not keep the other lanes idle.
+_WORTH_OVERLAP_S = 0.001
 
 
 class Turns:
-    def __init__(self) -> None:
+    def __init__(self, *, is_gpu: bool = False) -> None:
+        self._is_gpu = is_gpu
+        self._warm: dict[str, None] = {}  # the functions that have run here, oldest first
         self.running: list[Slice] = []
         self.loading: LoadedJob | None = None
         self.is_paused = False
@@ -57,8 +61,10 @@ class Turns:
             self._par_s += elapsed_s / self._weights
             if job.limit < 1:
                 job.rests_until_s += elapsed_s / job.limit
-            for piece in self.running:
-                piece.busy_s += elapsed_s / len(self.running)
+            # One lane's slices overlap only on the host: the device runs the oldest.
+            sharing = self.running if job.lanes > 1 else self.running[:1]
+            for piece in sharing:
+                piece.busy_s += elapsed_s / len(sharing)
         self._clock_s = now_s
 
     def next_task(self, lane: int, now_s: float) -> Task | None:
@@ -74,16 +80,25 @@ class Turns:
             self._turn, self._turn_ends_s = job, now_s + SLICE_S
             task = job.next_task()
         # Its lanes may have been cut for lack of memory, while slices from before are still running.
-        if job is None or task is None or lane >= job.lanes or len(self.running) >= job.lanes:
+        if job is None or task is None or lane >= job.lanes:
+            return None
+        if self.running and sum(piece.await_device is None for piece in self.running) >= job.lanes:
             return None
         # Loading and crash suspects run alone, on the main thread.
         if job.program is None or task.batch.careful:
             return None if lane or self.running else task
-        if self.running and (
-            self.running[0].task.batch.careful or self.running[0].task.batch.round != task.batch.round
-        ):
+        if not self.running:
+            return task
+        first = self.running[0]
+        if first.task.batch.careful or first.task.batch.round != task.batch.round or self._runs_alone(first, now_s):
             return None
         return task
+
+    def _runs_alone(self, piece: Slice, now_s: float) -> bool:
+        """A worker's first grain of a function does, or each lane would compile the same kernels."""
+        if piece.task.job.spec.function in self._warm or piece.await_device is not None:
+            return False
+        return piece.is_compiling or now_s - piece.began_s - piece.compile_s < _FIRST_ALONE_S
 
     def _choose(self, now_s: float) -> LoadedJob | None:
         """Of the jobs that can run, the one that is furthest behind its share."""
@@ -126,8 +141,15 @@ class Turns:
             count = min(count, -(-(task.batch.stop - task.batch.start) // job.lanes))
         return max(count, 1)
 
+    def _may_overlap(self, task: Task, count: int) -> bool:
+        job = task.job
+        # A timeout, a suspect and a rank each need to know which grain the device is running.
+        if job.lanes > 1 or job.is_staged or job.spec.timeout_s or job.spec.gang or task.batch.careful:
+            return False
+        return not job.was_short_of_memory and (job.pace_s * count > _WORTH_OVERLAP_S or job.next_task() is not None)
+
     def begin(self, task: Task, now_s: float, *, may_be_long: bool = False) -> Slice:
-        """`may_be_long` is for a back end that runs grains as they are called, so that a slice can be cut short."""
+        """`may_be_long` is for grains that have ended when they return, so that the slice can be cut short."""
         job = task.job
         start, stop = task.todo.first()
         long_s = 0.0
@@ -151,6 +173,7 @@ class Turns:
         self.charge(now_s)
         piece = Slice(task, start, stop, block, now_s)
         piece.long_s = long_s and max(min(long_s, 1.5 * job.pace_s * (stop - start)), 1.5 * SLICE_S)
+        piece.may_overlap = self._is_gpu and self._may_overlap(task, stop - start)
         self.running.append(piece)
         return piece
 
@@ -158,3 +181,7 @@ class Turns:
         self.charge(now_s)
         self.running.remove(piece)
         piece.task.slices -= 1
+        if (function := piece.task.job.spec.function) not in self._warm and not piece.task.batch.round.collect:
+            self._warm[function] = None
+            if len(self._warm) > limits.REMEMBERED_FUNCTIONS:
+                del self._warm[next(iter(self._warm))]
