@@ -29,7 +29,7 @@ def test_without_faults_no_grain_runs_twice(seed):
 
 def test_one_seed_gives_one_history():
     first, second = (run_with_faults(3) for _ in range(2))
-    assert first.now_s == second.now_s
+    assert (first.now_s, first.sent_crc) == (second.now_s, second.sent_crc)
     assert [work.runs for work in first.works.values()] == [work.runs for work in second.works.values()]
 
 

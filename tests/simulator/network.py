@@ -1,6 +1,7 @@
 """The broker's shell and each peer's dialer, over wires with latency and bandwidth."""
 
 import time
+import zlib
 
 from grainflow_broker.core.scheduler import Scheduler
 from grainflow_protocol.link import NO_PAYLOAD, Link
@@ -30,6 +31,8 @@ class Broker:
         tick_s = scheduler.tick_s(world.now_s)
         self.cpu_s += self._clock() - began_s
         for wire, frames in output:
+            for frame in frames:
+                world.sent_crc = zlib.crc32(frame, world.sent_crc)
             wire.carry(frames, to_broker=False)
         if tick_s is not None and (self._tick_due_s is None or world.now_s + 2 * tick_s < self._tick_due_s):
             self._tick_due_s = world.now_s + tick_s

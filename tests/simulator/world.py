@@ -18,6 +18,7 @@ class World:
     def __init__(self, seed=0, *, jitter=0.0, is_checked=True, cache_bytes=limits.BROKER_CACHE_BYTES):
         self.random = random.Random(seed)
         self.now_s = 0.0
+        self.sent_crc = 0  # of all the frames that brokers have sent
         self.works, self.hosts, self.clients, self.dialers = {}, [], [], []
         self.new_id = itertools.count(1).__next__
         self._jitter, self.is_checked, self._cache_bytes = jitter, is_checked, cache_bytes
