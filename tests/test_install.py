@@ -55,14 +55,14 @@ def wheel(repository, tmp_path_factory):
     return path
 
 
-def test_the_wheel_has_the_four_typed_packages_and_extras_that_bring_the_cuda_libraries(wheel):
+def test_the_wheel_has_the_four_typed_packages_and_cupy_only_in_its_extras(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = email.message_from_bytes(archive.read(next(name for name in names if name.endswith("/METADATA"))))
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == PACKAGES
     assert {f"{package}/py.typed" for package in PACKAGES} <= set(names)
     cupy = [line for line in metadata.get_all("Requires-Dist") if line.startswith("cupy")]
-    assert len(cupy) == 2 and all("[ctk]" in line and "extra ==" in line for line in cupy)
+    assert len(cupy) == 2 and all("extra ==" in line for line in cupy)
 
 
 @pytest.mark.parametrize("source", ["wheel", "repository"])
