@@ -226,7 +226,7 @@ def test_a_running_driver_without_its_library_is_an_error(monkeypatch, tmp_path)
     [
         (13000, (9, 0), "grainflow[cuda13]"),
         (13000, (7, 0), "grainflow[cuda12]"),
-        (12040, (9, 0), "CUDA 12.4: pip install 'grainflow[cuda12]'"),
+        (12040, (9, 0), "grainflow[cuda12]"),
         (11080, (8, 0), "too old"),
     ],
 )

@@ -64,6 +64,17 @@ def test_a_broken_cupy_is_answered_with_the_wheel_that_suits_the_card(examine, t
     assert found["kernel"] == "skip needs CuPy"
 
 
+@pytest.mark.slow
+def test_a_clash_that_lets_kernels_run_is_a_warning_with_its_command(examine, tmp_path):
+    environment = standin_environment(tmp_path)
+    for wheel in ("cupy_cuda12x-14.3.0", "cupy_cuda13x-14.2.0"):
+        (tmp_path / f"{wheel}.dist-info").mkdir()
+    found = examine(**environment | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{environment['PYTHONPATH']}"})
+    assert found["CuPy"].startswith("warn cupy-cuda12x and cupy-cuda13x overwrite each other")
+    assert re.search(r"uninstall .*cupy-cuda12x cupy-cuda13x .*install 'grainflow\[cuda13\]'", found["CuPy"])
+    assert found["kernel"].endswith("gave the right answer")
+
+
 def test_a_crash_in_native_code_is_blamed_on_its_check_and_the_rest_go_on(examine, tmp_path):
     environment = with_module(standin_environment(tmp_path), tmp_path, "pynvml", "import ctypes; ctypes.string_at(0)")
     found = examine(**environment, GRAINFLOW_TOKEN=TOKEN)

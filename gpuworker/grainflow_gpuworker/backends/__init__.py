@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from types import ModuleType
@@ -13,6 +14,8 @@ from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.current import device_if_any
 from grainflow_protocol.errors import DeviceError
 
+log = logging.getLogger("grainflow.worker")
+
 LOCAL_NAME = "local"
 
 
@@ -22,8 +25,16 @@ def open_backend(slot: Slot, name: str) -> Backend:
         return CpuBackend(name, slot.memory)
     if slot.kind != "cuda":
         raise DeviceError(f"there is no back end for a device of kind {slot.kind!r}")
+    return _open_cuda(slot, name)
+
+
+def _open_cuda(slot: Slot, name: str) -> Backend:
+    from grainflow_gpuworker.host import remedies
+
     cuda = _import_cuda().CudaBackend(name, slot.memory)
     cuda.watch_for_torch()
+    if warning := remedies.clash_warning():  # a kernel has just run, so this is no reason to stop
+        log.warning("%s: %s", name, warning)
     backend: Backend = cuda
     return backend
 

@@ -5,7 +5,6 @@ With a `--device` value it checks the host, and names the slots to try. With `--
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import sys
 import warnings
@@ -15,6 +14,7 @@ import msgspec
 
 from grainflow_gpuworker.host import cpus, nvml, remedies
 from grainflow_gpuworker.host.discovery import find_slots
+from grainflow_gpuworker.host.installation import find_installation
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.errors import DeviceError
 from grainflow_protocol.findings import Finding, Report, Starting, Trial
@@ -72,15 +72,13 @@ def _card(card: nvml.Gpu) -> Finding:
 
 
 def _cupy() -> Finding:
-    installed = sorted(set(importlib.metadata.packages_distributions().get("cupy", [])))
-    if len(installed) > 1:
-        text = f"{' and '.join(installed)} overwrite each other: uninstall them all. {remedies.install_advice()}"
-        return Finding("FAIL", "CuPy", text)
     try:
         import cupy
     except Exception as error:  # a damaged install raises more than ImportError
         return Finding("FAIL", "CuPy", str(remedies.cupy_failure("cannot be imported", error)))
-    return Finding("ok", "CuPy", " ".join([*installed, cupy.__version__]))
+    if warning := remedies.clash_warning():
+        return Finding("warn", "CuPy", warning)  # the kernel's check tells whether it is fatal
+    return Finding("ok", "CuPy", " ".join([*find_installation().cupy_wheels, cupy.__version__]))
 
 
 def _devices(device: str) -> Iterator[Report]:
