@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import grainflow as gf
 import standin_device
+from cuda_clusters import standin_cluster
 from grainflow_gpuworker.host import cpus, nvml, visibility
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_protocol.errors import DeviceError
@@ -84,13 +86,14 @@ def test_each_gpu_gets_a_slot_without_starting_cuda(discover):
             "memory": card.memory,
             "model": card.name,
             "uuid": card.uuid,
-            "environment": {"CUDA_VISIBLE_DEVICES": card.uuid},
+            "environment": {"CUDA_VISIBLE_DEVICES": card.uuid, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
             "compute_capability": [9, 0],
             "form": "card",
             "gang_listen": "auto",
             "gang_advertise": None,
+            "index": index,
         }
-        for card in (SMALL, BIG)
+        for index, card in enumerate([SMALL, BIG])
     ]
     assert found["loaded"] == ["pynvml"] and not found["children"]
 
@@ -98,6 +101,33 @@ def test_each_gpu_gets_a_slot_without_starting_cuda(discover):
 def test_processes_on_one_gpu_share_its_memory(discover):
     found = discover([SMALL, BIG], "cuda", 2)
     assert descriptions(found) == [(SMALL.uuid, "Small", GIB)] * 2 + [(BIG.uuid, "Big", 4 * GIB)] * 2
+
+
+@pytest.mark.parametrize(("own_limit", "limit"), [("", "25.0%"), ("10%", None)])
+def test_a_card_of_unknown_size_is_shared_by_cupy_s_limit_unless_the_user_has_one(discover, own_limit, limit):
+    found = discover([replace(BIG, refuses=["memory"])], procs=4, variables={"CUPY_GPU_MEMORY_LIMIT": own_limit})
+    assert [slot["environment"].get("CUPY_GPU_MEMORY_LIMIT") for slot in found["slots"]] == [limit] * 4
+
+
+@pytest.mark.slow
+def test_workers_on_a_card_of_unknown_size_keep_to_their_share(tmp_path):
+    card = Card(memory=GIB, refuses=["memory"])
+    with standin_cluster(tmp_path, 2, cards=[card]) as cluster, gf.Client(cluster) as client:
+        assert [worker.memory for worker in client.workers()] == [GIB // 2] * 2
+        with pytest.raises(MemoryError, match="limit set to"):
+            client.map(lambda _: gf.device().xp.empty(GIB * 3 // 4, "uint8").size, [0])
+
+
+@pytest.mark.slow
+def test_a_grain_sees_a_number_that_leads_its_children_to_its_own_card(tmp_path):
+    def look(_):
+        name = "import cupy; print(cupy.cuda.runtime.getDeviceProperties(0)['name'].decode())"
+        in_child = subprocess.check_output([sys.executable, "-c", name], text=True).strip()
+        return os.environ["CUDA_VISIBLE_DEVICES"], gf.device().memory, in_child
+
+    with standin_cluster(tmp_path, cards=[SMALL, BIG], cuda_order=[1, 0]) as cluster, gf.Client(cluster) as client:
+        seen = [client.map(look, [0], needs=gf.Needs(profile=name))[0] for name in ("Small", "Big")]
+    assert seen == [("0", SMALL.memory, "Small"), ("1", BIG.memory, "Big")]
 
 
 @pytest.mark.parametrize(("device", "visible", "card"), [("cuda:0", None, BIG), ("auto", "1", SMALL)])
@@ -171,6 +201,10 @@ def test_each_mig_slice_gets_a_slot(discover):
     assert uuids(discover([SLICED], "cuda:1", visible="MIG-dddd,MIG-cccc")) == ["MIG-cccc"]
 
 
+def test_no_card_goes_by_number_beside_one_in_mig_mode(discover):
+    assert [slot["index"] for slot in discover([SLICED, BIG])["slots"]] == [None] * 3
+
+
 def test_mig_mode_without_slices_is_an_error(discover):
     assert "has no slices" in discover([BIG], table=["100.mig_mode 0 1"])["error"]
 
@@ -186,13 +220,14 @@ def test_fields_are_refused_one_by_one(discover):
 @pytest.mark.parametrize("answer", ["0.card0 15 0", "100.uuid 3 0"], ids=["lost", "nameless"])
 def test_a_bad_card_is_left_out_with_a_warning(discover, answer):
     found = discover([SMALL, BIG], table=[answer])
-    assert uuids(found) == [BIG.uuid]
+    assert uuids(found) == [BIG.uuid] and found["slots"][0]["index"] is None
     assert len(found["warnings"]) == 1 and "left out" in found["warnings"][0]
 
 
 def test_another_jobs_card_is_not_counted(discover):
     found = discover([BIG, TWIN], visible="0", table=["0.card0 4 0"])
     assert uuids(found) == [TWIN.uuid] and not found["warnings"]
+    assert found["slots"][0]["index"] is None
 
 
 def test_a_broken_driver_is_an_error(discover):

@@ -29,10 +29,12 @@ def open_backend(slot: Slot, name: str) -> Backend:
 
 
 def _open_cuda(slot: Slot, name: str) -> Backend:
-    from grainflow_gpuworker.host import remedies
+    from grainflow_gpuworker.host import remedies, visibility
 
     cuda = _import_cuda().CudaBackend(name, slot.memory)
     cuda.watch_for_torch()
+    if slot.index is not None:
+        visibility.show_as_index(slot.index)
     if warning := remedies.clash_warning():  # a kernel has just run, so this is no reason to stop
         log.warning("%s: %s", name, warning)
     backend: Backend = cuda

@@ -15,6 +15,7 @@ from grainflow_protocol.errors import DeviceError
 
 log = logging.getLogger("grainflow.worker")
 
+POOL_LIMIT_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 # Each library would otherwise start a thread per core, in every process.
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -93,11 +94,15 @@ def _usable(gpus: list[Gpu]) -> list[Gpu]:
 
 def _cuda_slots(gpu: Gpu, procs: int, budget: int | None) -> list[Slot]:
     memory = budget or gpu.memory // procs
-    if gpu.memory:  # NVML may not tell, and then the worker asks CUDA
+    environment = visibility.showing_only(gpu)
+    if gpu.memory:
         _warn_if_overdrawn(memory, procs, gpu.memory, gpu.model)
         memory = min(memory, gpu.memory)
-    environment = {visibility.VARIABLE: gpu.uuid}
-    return [Slot("cuda", memory, gpu.model, gpu.uuid, environment, gpu.compute_capability, gpu.form)] * procs
+    elif not budget and procs > 1 and not os.environ.get(POOL_LIMIT_VARIABLE):
+        # NVML refuses the size, so CuPy takes the share from the size that CUDA gives it.
+        environment[POOL_LIMIT_VARIABLE] = f"{100 / procs}%"
+    slot = Slot("cuda", memory, gpu.model, gpu.uuid, environment, gpu.compute_capability, gpu.form, index=gpu.index)
+    return [slot] * procs
 
 
 def _cpu_slots(procs: int | None, budget: int | None) -> list[Slot]:

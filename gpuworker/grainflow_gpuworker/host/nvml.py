@@ -31,6 +31,7 @@ class Gpu(msgspec.Struct, frozen=True):
     compute_capability: tuple[int, int] | None = None
     slices: tuple[Gpu, ...] | None = None  # None unless MIG is on
     form: str = ""  # as in `WorkerRecord`
+    index: int | None = None  # None unless NVML and CUDA, in PCI order, count the same cards
 
 
 def list_cards() -> list[Gpu]:
@@ -38,15 +39,18 @@ def list_cards() -> list[Gpu]:
     with session() as nvml:
         if nvml is None:
             return []
-        cards = []
-        for index in range(nvml.nvmlDeviceGetCount()):
+        cards, count = [], nvml.nvmlDeviceGetCount()
+        for index in range(count):
             try:
                 cards.append(_describe_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
             except nvml.NVMLError_NoPermission:
                 pass  # another job's card, which CUDA does not count either
             except nvml.NVMLError:
                 cards.append(Gpu())
+    # CUDA skips a card that is lost or forbidden, and counts in its own way once a card is in MIG mode.
+    if len(cards) < count or not all(card.uuid and card.slices is None for card in cards):
         return cards
+    return [msgspec.structs.replace(card, index=index) for index, card in enumerate(cards)]
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

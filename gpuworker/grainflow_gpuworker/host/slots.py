@@ -17,3 +17,4 @@ class Slot(msgspec.Struct, frozen=True):
     form: str = ""
     gang_listen: str = "auto"
     gang_advertise: str | None = None
+    index: int | None = None  # as in `Gpu`

@@ -11,6 +11,8 @@ from grainflow_gpuworker.host.remedies import cupy_failure
 from grainflow_protocol.errors import DeviceError
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
+PCI_ORDER = "PCI_BUS_ID"
 ASK_CUDA_TIMEOUT_S = 60
 UUID_DIGITS = 32
 
@@ -42,6 +44,19 @@ def visible_gpus(*, in_cuda_order: bool) -> list[Gpu]:
 def any_gpu_is_visible() -> bool:
     entries = _entries()
     return entries != [] and bool(_select(nvml.list_cards(), entries))
+
+
+def showing_only(gpu: Gpu) -> dict[str, str]:
+    """The variables for a new process. A UUID is exact, and the order prepares for `show_as_index`."""
+    return {VARIABLE: gpu.uuid, ORDER_VARIABLE: PCI_ORDER}
+
+
+def show_as_index(index: int) -> None:
+    """Name this process's card by number, since libraries such as vLLM crash on a UUID.
+
+    Call it once CUDA has started. CUDA reads the variable only then, so the process keeps the card of its UUID.
+    """
+    os.environ[VARIABLE] = str(index)
 
 
 def _entries() -> list[str] | None:
@@ -85,7 +100,7 @@ def _with_slices(card: Gpu) -> tuple[Gpu, ...]:
 
 def _numbered_as_nvml_does(cards: list[Gpu]) -> bool:
     """CUDA puts the fastest card first, and equal cards in PCI order."""
-    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len(cards) < 2:
+    if os.environ.get(ORDER_VARIABLE) == PCI_ORDER or len(cards) < 2:
         return True
     return len({(card.model, card.memory) for card in cards}) == 1 and cards[0].memory > 0
 
