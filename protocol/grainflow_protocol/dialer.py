@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import ipaddress
 import os
 import re
 import socket as tcp
@@ -24,7 +25,10 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _HANDSHAKE_FAILED = int(
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
+_UNREACHABLE = int(zmq.EVENT_CONNECT_RETRIED)
 _REDIAL_S = 0.1
+_FIRST_BACKOFF_S = 0.02
+_LONGEST_BACKOFF_S = 0.5
 _WATCH_S = 0.02
 _FAILURES_BEFORE_DIAGNOSIS = 2
 _BREAKDOWNS_BEFORE_VERDICT = 3
@@ -90,6 +94,8 @@ class Dialer:
         self._open: tuple[sockets.Socket, sockets.Socket] | None = None
         self._link = Link()
         self._dial_at_s = self._watch_at_s = 0.0
+        self._ipv6 = False
+        self._backoff_s = _FIRST_BACKOFF_S
         self._handshake_failures = 0
         self._last_diagnosis = ""
         self._breakdowns_s: list[float] = []
@@ -168,6 +174,11 @@ class Dialer:
             self._listener.on_message(message, payload)
 
     def _hung_up(self, events: int) -> None:
+        if events == _UNREACHABLE:
+            if not self.is_up:  # libzmq's own next attempt may have got through meanwhile
+                self._try_other_family()
+            return
+        self._ipv6, self._backoff_s = False, _FIRST_BACKOFF_S
         self.start_afresh(0.0 if self.is_up else _REDIAL_S)
         if not events & _HANDSHAKE_FAILED:
             return
@@ -178,6 +189,15 @@ class Dialer:
             self._last_diagnosis = str(error or "")
             if error is not None and str(error) == last:
                 self._refuse(error)
+
+    def _try_other_family(self) -> None:
+        """libzmq tries one address of a name, so IPv4 and IPv6 take turns. A lookup here instead could block."""
+        self._ipv6 = not self._ipv6
+        if self._ipv6:
+            self.start_afresh()
+        else:
+            self.start_afresh(self._backoff_s)
+            self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
 
     def _broke_down(self, error: ProtocolError) -> None:
         """A fresh link usually cures it: the broker may only have heard late from an older link of ours."""
@@ -217,15 +237,16 @@ class Dialer:
         self.descriptors = []
 
     def _dial(self) -> None:
-        socket = sockets.open_socket(self._context, zmq.DEALER, self.address, self.silence_s)
-        socket.reconnect_ivl = 20
-        socket.reconnect_ivl_max = 500
+        socket = sockets.open_socket(self._context, zmq.DEALER, self.address, self.silence_s, self._ipv6)
+        socket.reconnect_ivl = int(_FIRST_BACKOFF_S * 1000)
+        socket.reconnect_ivl_max = int(_LONGEST_BACKOFF_S * 1000)
         socket.connect_timeout = 3000  # or the kernel waits minutes on a host that was down
         if self._keys is not None:
             socket.curve_serverkey = self._keys.broker_public
             socket.curve_publickey = self._keys.peer_public
             socket.curve_secretkey = self._keys.peer_secret
-        monitor = sockets.open_monitor(socket, int(zmq.EVENT_DISCONNECTED) | _HANDSHAKE_FAILED)
+        events = int(zmq.EVENT_DISCONNECTED) | _HANDSHAKE_FAILED
+        monitor = sockets.open_monitor(socket, events | _UNREACHABLE if _has_host_name(self.address) else events)
         try:
             socket.connect(self.address)
         except zmq.ZMQError as error:
@@ -251,6 +272,16 @@ class Dialer:
                 "to accept that, pass --insecure or insecure=True here too"
             )
         return None
+
+
+def _has_host_name(address: str) -> bool:
+    if not address.startswith("tcp://"):
+        return False
+    try:
+        ipaddress.ip_address(settings.host_and_port(address)[0])
+    except ValueError:
+        return True
+    return False
 
 
 def _security_mechanism(address: str) -> bytes:

@@ -29,7 +29,8 @@ receive: Any = zmq.backend.Socket.recv
 get: Any = zmq.backend.Socket.get
 
 
-def open_socket(context: zmq.Context[Socket], kind: int, address: str, silence_s: float) -> Socket:
+def open_socket(context: zmq.Context[Socket], kind: int, address: str, silence_s: float, ipv6: bool = False) -> Socket:
+    """A socket to bind or connect to `address`. A host name gives its IPv4 address, or with `ipv6` its IPv6 one."""
     socket = context.socket(kind)
     socket.linger = 0
     # Credit is the bound. A full receive queue would also stop heartbeats, and then abort libzmq.
@@ -39,7 +40,7 @@ def open_socket(context: zmq.Context[Socket], kind: int, address: str, silence_s
     socket.heartbeat_ivl = max(1, int(silence_s * 200))
     socket.heartbeat_timeout = max(1, int(silence_s * 800))
     socket.handshake_ivl = int(max(silence_s, SILENCE_S) * 1000)
-    socket.ipv6 = "[" in address
+    socket.ipv6 = ipv6 or "[" in address
     return socket
 
 
