@@ -44,9 +44,17 @@ ENV GRAINFLOW_DEVICE=cpu
 WORKDIR /home/grainflow
 USER 10001:10001
 
-# CuPy's wheels bring the CUDA libraries, and the NVIDIA runtime mounts the driver, so no CUDA base image is needed.
+# The extra's wheels bring the CUDA libraries, and the NVIDIA runtime mounts the driver, so no CUDA base image is needed.
 FROM runtime AS cuda
-ARG CUDA_VERSION=12
+# Triton and torch.compile build code as they run. Debian's own Python keeps its headers in a package apart.
+RUN if command -v apt-get >/dev/null; then \
+        headers=$(python -c "import sys; print('python3-dev' if sys.base_prefix == '/usr' else '')") \
+        && apt-get update -qq \
+        && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends g++ $headers \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
+# PyPI's PyTorch is built for 13.
+ARG CUDA_VERSION=13
 RUN test -f "cuda${CUDA_VERSION}.txt" || { echo "CUDA_VERSION must be 12 or 13, not ${CUDA_VERSION}" >&2; exit 1; } \
     && pip install -r "cuda${CUDA_VERSION}.txt"
 COPY compose/requirements.txt ./
@@ -55,5 +63,9 @@ COPY --from=wheel /dist/*.whl ./
 RUN pip install --find-links wheels -r requirements.txt -r "cuda${CUDA_VERSION}.txt" ./grainflow-*.whl && grainflow --version
 # Not `auto`: a container that was given no GPU should say so, and not fall back to the CPU.
 ENV GRAINFLOW_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility CUPY_CACHE_DIR=/tmp/cupy-kernels
+# GKE mounts the driver in this folder, and leaves the search path to the image.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+# With this set, a worker whose CUDA does not suit the host advises a new build, and not pip.
+ENV GRAINFLOW_IMAGE_CUDA=${CUDA_VERSION}
 WORKDIR /home/grainflow
 USER 10001:10001

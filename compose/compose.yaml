@@ -43,6 +43,7 @@ services:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
     command: [worker]
     stop_grace_period: 1m  # to finish the grains that have started
+    shm_size: ${GRAINFLOW_SHM_SIZE:-8g}  # NCCL and PyTorch's data loaders need more than Docker's 64 MB
     environment:
       GRAINFLOW_ADDRESS: broker
       GRAINFLOW_PROCS: ${GRAINFLOW_PROCS:-1}  # a core each, so that --scale counts cores
@@ -62,9 +63,10 @@ services:
       target: cuda
       args:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
-        CUDA_VERSION: ${CUDA_VERSION:-12}
+        CUDA_VERSION: ${CUDA_VERSION:-13}
     command: [worker]
     stop_grace_period: 1m  # to finish the grains that have started
+    shm_size: ${GRAINFLOW_SHM_SIZE:-8g}  # NCCL and PyTorch's data loaders need more than Docker's 64 MB
     profiles: [gpu]
     environment:
       GRAINFLOW_ADDRESS: broker

@@ -98,7 +98,8 @@ spec:
             - {name: GRAINFLOW_ADDRESS, value: grainflow-broker}
             - {name: GRAINFLOW_TOKEN_FILE, value: /etc/grainflow/token}
           resources:
-            requests: {cpu: "1", memory: 4Gi}
+            # Each of a GPU's four lanes can keep a core busy, but a request for 4 would not fit a node of 4 cores.
+            requests: {cpu: "3", memory: 4Gi}
             limits: {nvidia.com/gpu: "1"}
           # No liveness probe: a worker outlasts its broker, and the supervisor restarts its processes.
           readinessProbe:
@@ -113,8 +114,11 @@ spec:
             - {name: token, mountPath: /etc/grainflow, readOnly: true}
             - {name: home, mountPath: /home/grainflow}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: token
           secret: {secretName: grainflow, defaultMode: 288}
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        # NCCL and PyTorch's data loaders need more shared memory than the default 64 MB.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}

@@ -7,7 +7,7 @@
 # Submit with `grainflow` on PATH, from an installation that the nodes share. Flags to sbatch override these:
 #SBATCH --job-name=grainflow
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=2
+#SBATCH --cpus-per-task=4
 #SBATCH --gres=gpu:1
 #SBATCH --time=1:00:00
 #SBATCH --no-kill
@@ -32,6 +32,12 @@ seconds_left() {
 command -v grainflow >/dev/null || fail "grainflow is not on PATH: activate its environment before sbatch"
 [[ $# -gt 0 || -n ${GRAINFLOW_ADDRESS:-} ]] || fail "give a command to run, or set GRAINFLOW_ADDRESS to a broker's"
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+
+# Each of a GPU's four lanes can keep a core busy. With --cpus-per-gpu above, sbatch would refuse --cpus-per-task.
+cores=$((4 * ${SLURM_GPUS_ON_NODE:-0}))
+if ((${SLURM_CPUS_PER_TASK:-1} < cores)); then
+    echo "slurm.sbatch: the GPUs may wait for cores: pass --cpus-per-task=$cores, which is 4 for each" >&2
+fi
 
 # Not every Slurm ends what a script leaves running.
 trap 'jobs -p | xargs -r kill 2>/dev/null || true' EXIT

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -78,6 +79,9 @@ class TestOneHost:
             return os.getuid(), os.getgid(), os.access(".", os.W_OK), house_rules.ANSWER
 
         assert host.client.map(look, [0]) == [(10001, 10001, True, 42)]
+
+    def test_grains_have_more_shared_memory_than_docker_s_default(self, host):
+        assert host.client.map(lambda _: shutil.disk_usage("/dev/shm").total, [0]) == [8 << 30]
 
     def test_the_token_is_in_no_image_setting_or_log(self, checkout, host):
         token = checkout.token_file.read_text().strip()

@@ -34,3 +34,12 @@ def test_the_workers_address_leads_to_the_broker_s_port():
     assert {"name": target, "containerPort": port} in broker["ports"]
     assert SERVICE["spec"]["selector"] == BROKER["spec"]["template"]["metadata"]["labels"]
     assert SERVICE["spec"]["selector"] != WORKER["spec"]["template"]["metadata"]["labels"]
+
+
+def test_a_worker_has_shared_memory_and_cores_for_its_lanes():
+    pod = WORKER["spec"]["template"]["spec"]
+    [worker] = pod["containers"]
+    [name] = [mount["name"] for mount in worker["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert [volume["emptyDir"]["medium"] for volume in pod["volumes"] if volume["name"] == name] == ["Memory"]
+    assert int(worker["resources"]["requests"]["cpu"]) >= 3 * int(worker["resources"]["limits"]["nvidia.com/gpu"])
+    assert "cpu" not in worker["resources"]["limits"]

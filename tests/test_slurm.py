@@ -61,6 +61,16 @@ def test_workers_take_only_the_allocated_gpu_and_the_program_s_status_is_the_job
     assert slurm.ending(job) == "FAILED 7", slurm.output(job)
     assert "[('cuda', 'Twin')]" in slurm.output(job)
     assert slurm.output(job).count(" is ready") == 1
+    assert "--cpus-per-task" not in slurm.output(job)
+
+
+@pytest.mark.parametrize(("flags", "cores", "is_told"), [([], 4, True), (["--cpus-per-task=8"], 8, False)])
+def test_a_job_with_too_few_cores_for_its_gpus_is_told_the_flag(slurm, flags, cores, is_told):
+    program = "import os, grainflow as gf; print(gf.Client().map(lambda _: os.environ['SLURM_CPUS_ON_NODE'], [0]))"
+    job = slurm.submit("--gres=gpu:2", *flags, SCRIPT, "python", "-c", program, **ON_THE_CPU)
+    assert slurm.ending(job) == "COMPLETED 0", slurm.output(job)
+    assert f"['{cores}']" in slurm.output(job)
+    assert ("pass --cpus-per-task=8" in slurm.output(job)) == is_told
 
 
 def test_a_job_that_cannot_work_ends_at_once_and_says_why(slurm):
