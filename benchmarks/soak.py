@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 from namespaces import Network
 
-from grainflow_protocol.keys import new_token
+from grainflow_protocol.wire.keys import new_token
 
 SILENCE_S = 2  # faults last up to twice this, so some are ridden out and some break links
 MEAN_GAP_S = 1.5

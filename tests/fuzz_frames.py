@@ -14,9 +14,9 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["grainflow_broker", "grainflow_protocol"]):
-    from grainflow_protocol import messages as m
     from grainflow_protocol.errors import ProtocolError
-    from grainflow_protocol.link import GREETING, Link
+    from grainflow_protocol.wire import messages as m
+    from grainflow_protocol.wire.link import GREETING, Link
     from wild_peers import Arena, wild_message
 
 SEPARATOR = b"\xc1\xc1"  # which msgpack never uses

@@ -5,10 +5,10 @@ import contextlib
 import zmq
 
 from clusters import TOKEN
-from grainflow_protocol import messages as m
-from grainflow_protocol.dialer import PYTHON
-from grainflow_protocol.keys import derive_keys
-from grainflow_protocol.link import Link
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.dialer import PYTHON
+from grainflow_protocol.wire.keys import derive_keys
+from grainflow_protocol.wire.link import Link
 
 
 @contextlib.contextmanager

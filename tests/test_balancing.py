@@ -2,7 +2,7 @@
 
 import pytest
 
-from grainflow_protocol.messages import State
+from grainflow_protocol.wire.messages import State
 from simulator import Work, cases, scripts
 from simulator.work import Run, Tally
 

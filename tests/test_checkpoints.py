@@ -12,7 +12,7 @@ import pytest
 import grainflow as gf
 from clusters import eventually
 from grainflow.engine import history, reducing
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from logbook import Logbook, Tally
 
 

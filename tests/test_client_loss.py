@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from clusters import eventually, in_background, pids
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from logbook import Logbook, squares
 
 HOARDER = """

@@ -21,7 +21,7 @@ from clusters import TOKEN
 from grainflow_gpuworker.gang import addresses, exchange, links, meeting
 from grainflow_gpuworker.gang.matching import Matcher
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, PROC_NULL, CommError, Request
-from grainflow_protocol.keys import derive_keys
+from grainflow_protocol.wire.keys import derive_keys
 from relay import Relay
 from thread_gangs import LOOPBACK, ThreadGang, run
 

@@ -12,7 +12,7 @@ import pytest
 import grainflow as gf
 from clusters import TcpCluster, eventually, in_background
 from grainflow_broker.core.faults import Bench
-from grainflow_protocol.messages import JobSpec
+from grainflow_protocol.wire.messages import JobSpec
 from logbook import Logbook, Tally, squares
 
 

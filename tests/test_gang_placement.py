@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Claim, Lack, State
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Claim, Lack, State
 from simulator import Work, World, invariants, scripts
 
 

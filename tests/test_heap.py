@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from grainflow_protocol import heap
-from grainflow_protocol.limits import MIB
+from grainflow_protocol.wire import heap
+from grainflow_protocol.wire.limits import MIB
 
 
 @pytest.mark.parametrize("has_numpy", [True, False])

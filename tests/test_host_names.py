@@ -20,7 +20,7 @@ for address in sys.argv[1:]:
 """
 # The name becomes known only once both families have failed.
 CONNECT_TO_A_LATE_NAME = """
-from grainflow_protocol import sockets
+from grainflow_protocol.wire import sockets
 open_socket, families = sockets.open_socket, []
 
 def open_and_add_name(context, kind, address, silence_s, ipv6):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import grainflow as gf
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 
 def past_the_limit():

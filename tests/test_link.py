@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
 from grainflow_protocol.errors import LimitExceeded, ProtocolError, VersionMismatch
-from grainflow_protocol.link import GREETING, MAGIC, Link, check_payload
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import GREETING, MAGIC, Link, check_payload
 from wild_peers import damaged, wild_message
 
 LARGE = bytes(3 * limits.LINK_WINDOW_BYTES)

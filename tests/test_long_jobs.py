@@ -17,8 +17,8 @@ import grainflow as gf
 from clusters import eventually, in_background, pids
 from grainflow.engine import history
 from grainflow.journal.database import Database
-from grainflow_protocol import limits
 from grainflow_protocol.settings import host_and_port
+from grainflow_protocol.wire import limits
 from logbook import Logbook, Tally
 
 PARTICLES = """

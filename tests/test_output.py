@@ -6,7 +6,7 @@ import sys
 import warnings
 
 from clusters import eventually, in_background
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from logbook import Logbook
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from grainflow_protocol import values
-from grainflow_protocol.spans import Blocks, SpanMap, Spans
 from grainflow_protocol.tree import Fold, aligned_ranges, new_fold
+from grainflow_protocol.wire.spans import Blocks, SpanMap, Spans
 
 SIZE = 40
 

@@ -14,12 +14,12 @@ from zmq.utils.monitor import recv_monitor_message
 
 import grainflow as gf
 from clusters import TOKEN, TcpCluster, eventually, in_background, pids
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
-from grainflow_protocol.dialer import PYTHON
-from grainflow_protocol.keys import derive_keys
-from grainflow_protocol.link import GREETING, Link
 from grainflow_protocol.settings import host_and_port
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.dialer import PYTHON
+from grainflow_protocol.wire.keys import derive_keys
+from grainflow_protocol.wire.link import GREETING, Link
 from logbook import Logbook, squares
 from peers import dealer, raw_client
 

@@ -3,8 +3,8 @@
 import pytest
 
 from grainflow_protocol.errors import AuthError
-from grainflow_protocol.keys import find_token
 from grainflow_protocol.settings import is_loopback, parse_address, parse_duration, parse_size, switch_from_environment
+from grainflow_protocol.wire.keys import find_token
 
 TOKEN = "0123456789 a token with spaces, and é"
 

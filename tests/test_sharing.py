@@ -7,9 +7,9 @@ import pytest
 import grainflow as gf
 from clusters import eventually, in_background
 from cuda_clusters import standin_environment
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Claim, State
 from grainflow_protocol.needs import parse_labels
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Claim, State
 from simulator import scripts
 from simulator.work import Work
 from simulator.world import World

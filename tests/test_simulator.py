@@ -2,7 +2,7 @@
 
 import pytest
 
-from grainflow_protocol.messages import State
+from grainflow_protocol.wire.messages import State
 from simulator import Work, cases, cold_starts, scripts
 from simulator.draws import run_with_faults
 

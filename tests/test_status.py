@@ -20,8 +20,8 @@ from cuda_clusters import standin_environment
 from grainflow.display.status import overview
 from grainflow_broker.core import status
 from grainflow_broker.core.activity import Activity
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
 from logbook import Logbook
 from scripts import script_environment
 from standin_device import Card, MigSlice

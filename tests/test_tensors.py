@@ -7,7 +7,7 @@ import pytest
 import grainflow as gf
 from cuda_clusters import gpu_cluster
 from grainflow_protocol import payloads
-from grainflow_protocol.link import payload_bytes
+from grainflow_protocol.wire.link import payload_bytes
 from scripts import run_script
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed, and grainflow does not depend on it")

@@ -13,7 +13,7 @@ import pytest
 import grainflow as gf
 from clusters import eventually
 from cuda_clusters import standin_cluster
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from standin_device import Card
 
 

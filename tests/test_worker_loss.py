@@ -8,7 +8,7 @@ import pytest
 
 import grainflow as gf
 from clusters import eventually, in_background, pids
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from logbook import Logbook, Tally, squares
 
 NEVER = 3600  # a --silence that no test outlasts

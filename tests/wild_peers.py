@@ -9,9 +9,9 @@ import msgspec
 from msgspec import inspect
 
 from grainflow_broker.core.scheduler import Scheduler
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
-from grainflow_protocol.link import Link
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import Link
 
 _FROM_CLIENT = [m.Open, m.Blob, m.Submit, m.Pulled, m.Credit, m.Stop, m.Close, m.StatusRequest, m.Cancel]
 _FROM_WORKER = [m.Report, m.Folded, m.Raised, m.Exported, m.Adopted, m.Close, m.Drain, m.Card, m.Relayed, m.RelayRead]

@@ -16,11 +16,11 @@ import zmq
 from zmq.utils import z85
 
 from grainflow_broker.core.scheduler import Scheduler
-from grainflow_protocol import heap, limits, sockets
 from grainflow_protocol.errors import ConnectError
-from grainflow_protocol.keys import Keys
-from grainflow_protocol.link import GREETING, Buffer, ChunkHeader
-from grainflow_protocol.messages import Goodbye, Ping
+from grainflow_protocol.wire import heap, limits, sockets
+from grainflow_protocol.wire.keys import Keys
+from grainflow_protocol.wire.link import GREETING, Buffer, ChunkHeader
+from grainflow_protocol.wire.messages import Goodbye, Ping
 
 log = logging.getLogger("grainflow.broker")
 

@@ -16,7 +16,7 @@ from grainflow.engine.rounds import RoundLedger
 from grainflow.engine.session import Session
 from grainflow.engine.submission import Submission, freeze_arguments
 from grainflow.round import Round
-from grainflow_protocol.messages import State
+from grainflow_protocol.wire.messages import State
 
 
 class BaseJob:

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, cast, get_args
 
-from grainflow_protocol import limits, values
+from grainflow_protocol import values
 from grainflow_protocol.errors import LimitExceeded
-from grainflow_protocol.messages import Route
 from grainflow_protocol.needs import Needs
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Route
 
 
 class Options(TypedDict, total=False):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grainflow_protocol.messages import Part
+from grainflow_protocol.wire.messages import Part
 
 
 class WorkerTimes(NamedTuple):

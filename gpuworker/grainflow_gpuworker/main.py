@@ -15,10 +15,11 @@ from grainflow_gpuworker.gang import addresses
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_gpuworker.host.supervisor import Supervisor
-from grainflow_protocol import limits, logs
+from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
-from grainflow_protocol.keys import Keys
-from grainflow_protocol.messages import plain_text
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.keys import Keys
+from grainflow_protocol.wire.messages import plain_text
 
 
 def run(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from grainflow_protocol.link import Buffer, Payload
+from grainflow_protocol.wire.link import Buffer, Payload
 
 ORIGIN = ".origin"  # in a module's archive: the folder that it has on the client
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from grainflow_protocol.grain import Device
-from grainflow_protocol.link import check_size
+from grainflow_protocol.wire.link import check_size
 
 
 def reduce_array(array: Any, writable: bool, on_device: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from grainflow_protocol import current, payloads, readonly
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.link import Payload, payload_bytes
+from grainflow_protocol.wire.link import Payload, payload_bytes
 
 T = TypeVar("T")
 

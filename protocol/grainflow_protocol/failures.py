@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from grainflow_protocol import payloads, values
 from grainflow_protocol.errors import RemoteError
 from grainflow_protocol.grain import Device
-from grainflow_protocol.link import Buffer, Payload
+from grainflow_protocol.wire.link import Buffer, Payload
 
 _MOST_FRAMES = 200  # of a runaway recursion, the outermost and the innermost
 _TEXT_CHARACTERS = 2000

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grainflow_protocol import limits, settings
+from grainflow_protocol import settings
+from grainflow_protocol.wire import limits
 
 _KEY = re.compile(r"[\w./-]+")
 _CAPABILITY = re.compile(r"(\d{1,2})(?:\.(\d))?|sm_(\d{1,2})(\d)")

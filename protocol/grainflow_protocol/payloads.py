@@ -19,9 +19,10 @@ from typing import Any
 
 import cloudpickle
 
-from grainflow_protocol import arrays, classes, limits, tensors
+from grainflow_protocol import arrays, classes, tensors
 from grainflow_protocol.grain import Device
-from grainflow_protocol.link import Buffer, Payload, check_payload, check_size
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Buffer, Payload, check_payload, check_size
 
 
 class Access(enum.Enum):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from grainflow_protocol import current, payloads, tensors, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import WorkerLost
-from grainflow_protocol.link import Payload
 from grainflow_protocol.tree import Fold, Reduce, new_fold
+from grainflow_protocol.wire.link import Payload
 
 
 class Program(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 from grainflow_protocol import payloads
 from grainflow_protocol.grain import Device
-from grainflow_protocol.link import Buffer
+from grainflow_protocol.wire.link import Buffer
 
 
 def pack(grains: list[Any], device: Device) -> bytes:

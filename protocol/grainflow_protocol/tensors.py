@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from grainflow_protocol.grain import Device
-from grainflow_protocol.link import check_size
+from grainflow_protocol.wire.link import check_size
 
 
 def is_tensor(value: Any) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import inspect as types
 
-from grainflow_protocol.messages import ANY_MESSAGE
+from grainflow_protocol.wire.messages import ANY_MESSAGE
 
 RELEASED = Path(__file__).with_name("released_messages.json")
 KINDS = typing.get_args(ANY_MESSAGE)

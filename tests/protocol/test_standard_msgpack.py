@@ -9,8 +9,8 @@ import pytest
 from list_messages import KINDS, RELEASED, listing
 from msgspec import inspect as types
 
-from grainflow_protocol.link import GREETING, Link
-from grainflow_protocol.messages import ANY_MESSAGE, Abort, Chunk, ChunksRead
+from grainflow_protocol.wire.link import GREETING, Link
+from grainflow_protocol.wire.messages import ANY_MESSAGE, Abort, Chunk, ChunksRead
 
 RELEASED_FORMS = json.loads(RELEASED.read_text())
 PLAIN_TYPES = {bool, int, float, str, bytes, list, dict}

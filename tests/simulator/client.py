@@ -11,10 +11,10 @@ from grainflow.engine.reducing import ReduceCall
 from grainflow.engine.rounds import RoundLedger
 from grainflow.engine.streaming import StreamCall
 from grainflow.engine.submission import Submission, freeze_arguments
-from grainflow_protocol import messages as m
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.program import Program
+from grainflow_protocol.wire import messages as m
 from simulator.network import Dialer
 from simulator.work import join, mix
 

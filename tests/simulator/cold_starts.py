@@ -4,7 +4,7 @@ from grainflow.engine.items import IteratorItems
 from grainflow.engine.streaming import StreamCall
 from grainflow.futures.window import Window
 from grainflow_protocol import payloads
-from grainflow_protocol.messages import State
+from grainflow_protocol.wire.messages import State
 from simulator.work import Work
 from simulator.world import World
 

@@ -6,8 +6,8 @@ import random
 from unittest import mock
 
 from grainflow.engine.history import History
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Claim, State
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Claim, State
 from simulator import invariants, scripts
 from simulator.network import SILENCE_S
 from simulator.work import Work

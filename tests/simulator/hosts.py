@@ -1,6 +1,6 @@
 """A supervisor and the one device that it keeps a worker on."""
 
-from grainflow_protocol import messages as m
+from grainflow_protocol.wire import messages as m
 from simulator.network import SILENCE_S, Dialer
 from simulator.worker import Worker
 

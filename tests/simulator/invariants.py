@@ -1,7 +1,7 @@
 """What is true of the scheduler after every event."""
 
-from grainflow_protocol import limits
-from grainflow_protocol.spans import Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.spans import Spans
 
 
 def check(scheduler):

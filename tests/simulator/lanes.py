@@ -6,7 +6,7 @@ from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.lanes import SLICE_S
 from grainflow_gpuworker.run.stages import take_from_snapshot
 from grainflow_protocol import payloads
-from grainflow_protocol.messages import Cause, Suspect
+from grainflow_protocol.wire.messages import Cause, Suspect
 from simulator.work import Run, Tally
 
 _CRASH_S = 1e-4

@@ -4,8 +4,8 @@ import time
 import zlib
 
 from grainflow_broker.core.scheduler import Scheduler
-from grainflow_protocol.link import NO_PAYLOAD, Link
-from grainflow_protocol.messages import Goodbye, Welcome
+from grainflow_protocol.wire.link import NO_PAYLOAD, Link
+from grainflow_protocol.wire.messages import Goodbye, Welcome
 
 SILENCE_S = 1.0
 _REDIAL_S = 0.1

@@ -1,7 +1,7 @@
 """Runs a gang's rank in virtual time. At each step it relays a frame to the next rank, and waits for the last one's."""
 
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
 
 
 class Rank:

@@ -1,8 +1,8 @@
 """What simulated users do. Each script checks its own answers."""
 
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainTimeout, WorkerLost
-from grainflow_protocol.link import payload_bytes
-from grainflow_protocol.messages import Lack, State
+from grainflow_protocol.wire.link import payload_bytes
+from grainflow_protocol.wire.messages import Lack, State
 from simulator.work import Tally, Work
 
 

@@ -5,9 +5,9 @@ from grainflow_gpuworker.run.inbox import Inbox
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.turns import Turns
-from grainflow_protocol import messages as m
 from grainflow_protocol import payloads
-from grainflow_protocol.pump import KEEPER_TICK_S
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.pump import KEEPER_TICK_S
 from simulator.lanes import Lane
 from simulator.network import Dialer
 from simulator.ranks import Rank

@@ -7,7 +7,7 @@ import random
 from unittest import mock
 
 from grainflow.engine import items
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 from simulator import invariants
 from simulator.client import Client
 from simulator.hosts import Host

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 SPELL_S = 0.04  # reports this close together are one spell
 _RECENT_S = 5.0

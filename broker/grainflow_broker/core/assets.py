@@ -6,9 +6,9 @@ from collections import OrderedDict
 
 from grainflow_broker.core.jobs import Job
 from grainflow_broker.core.peers import Peer
-from grainflow_protocol import limits
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import Asset, Want
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import Asset, Want
 
 _ENTRY_BYTES = 400
 _ENDED = "its job has ended"

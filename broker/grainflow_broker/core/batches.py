@@ -6,7 +6,7 @@ import math
 
 from grainflow_broker.core.jobs import Job, Round, Seat
 from grainflow_broker.core.outlook import Outlook
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 _SHORTEST_S = 0.004
 _SHORTEST_IN_ORDER_S = 0.001

@@ -6,8 +6,8 @@ from grainflow_broker.core import batches, faults, groups, moves, stealing, tria
 from grainflow_broker.core.jobs import Flight, Job, Round, Seat
 from grainflow_broker.core.outlook import Outlook
 from grainflow_broker.core.supply import Supply, pull_items
-from grainflow_protocol.messages import Batch, Recall
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.messages import Batch, Recall
+from grainflow_protocol.wire.spans import Span
 
 _READ_AHEAD_S = 0.1
 _READ_SHARE_AHEAD_S = 0.4

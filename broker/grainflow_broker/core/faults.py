@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from grainflow_broker.core.jobs import Job, Round, Seat
-from grainflow_protocol.messages import Cause
+from grainflow_protocol.wire.messages import Cause
 
 # One death may be the OOM killer's choice, or a person's. The same grain at three is no accident.
 DEATHS = 3

@@ -14,10 +14,10 @@ from grainflow_broker.core.peers import Worker
 from grainflow_broker.core.reports import Reports
 from grainflow_broker.core.rounds import Rounds
 from grainflow_broker.core.supply import Supply
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.link import NO_PAYLOAD, Payload, payload_bytes
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
 
 _EVIDENCE_S = 0.02  # a worker's speed is not taken from less work than this
 

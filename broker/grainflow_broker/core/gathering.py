@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from grainflow_broker.core import needs
 from grainflow_broker.core.jobs import Job, Seat
 from grainflow_broker.core.peers import Worker
-from grainflow_protocol import limits
-from grainflow_protocol.messages import GangSpec, Lack
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import GangSpec, Lack
 
 # Fractions of `limits.TURN_S`.
 _CHOOSY = 0.1  # how long a gang waits for the devices that suit it best, before it takes any

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from grainflow_broker.core.jobs import Round, Seat
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.spans import Span
 
 
 def complete(seat: Seat, round: Round) -> Span:

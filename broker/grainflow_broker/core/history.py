@@ -6,8 +6,8 @@ import logging
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from grainflow_protocol import limits
-from grainflow_protocol.messages import JobSpec, Part, Report, Timeline, plain_text
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import JobSpec, Part, Report, Timeline, plain_text
 
 if TYPE_CHECKING:
     from grainflow_broker.core.jobs import Flight, Job, Round, Seat

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from grainflow_broker.core.costs import Costs, Stretch
 from grainflow_broker.core.paces import Pace
 from grainflow_broker.core.peers import Client, Peer, Worker
-from grainflow_protocol import limits
-from grainflow_protocol.link import Payload
-from grainflow_protocol.messages import BlobKind, Cause, JobSpec, Open, Part, RoundSpec, State, Submit, Times
-from grainflow_protocol.spans import Blocks, Span, SpanMap, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.messages import BlobKind, Cause, JobSpec, Open, Part, RoundSpec, State, Submit, Times
+from grainflow_protocol.wire.spans import Blocks, Span, SpanMap, Spans
 
 if TYPE_CHECKING:
     from grainflow_broker.core.gathering import Gang

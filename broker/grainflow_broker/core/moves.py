@@ -9,10 +9,10 @@ from __future__ import annotations
 import enum
 
 from grainflow_broker.core.jobs import Job, Seat
-from grainflow_protocol import limits
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import Adopt, Adopted, Export, Exported, State, Warn
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import Adopt, Adopted, Export, Exported, State, Warn
+from grainflow_protocol.wire.spans import Span
 
 _AT_ONCE = 2  # per taker, which bounds the state that passes through the broker
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from grainflow_broker.core.jobs import Job
 from grainflow_broker.core.peers import Worker
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Claim, Hardware, Lack
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Claim, Hardware, Lack
 
 _NAMED = 5
 _REASONS = 12

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from statistics import median
 
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 # A new timing outweighs the old ones once it covers both this many grains and this much time.
 _MEMORY_GRAINS = 8

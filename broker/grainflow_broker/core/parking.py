@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from grainflow_broker.core.jobs import Job
-from grainflow_protocol import limits
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import DropGrains, Results, RoundSpec
-from grainflow_protocol.spans import Span, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import DropGrains, Results, RoundSpec
+from grainflow_protocol.wire.spans import Span, Spans
 
 _ENTRY_BYTES = 256
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from grainflow_broker.core.activity import Activity
-from grainflow_protocol.link import NO_PAYLOAD, Link, Payload
-from grainflow_protocol.messages import Close, Hardware, Hello, Message, Reading
+from grainflow_protocol.wire.link import NO_PAYLOAD, Link, Payload
+from grainflow_protocol.wire.messages import Close, Hardware, Hello, Message, Reading
 
 if TYPE_CHECKING:
     from grainflow_broker.core.gathering import Gang

@@ -12,8 +12,8 @@ from grainflow_broker.core import needs
 from grainflow_broker.core.gathering import Gang, Gathering
 from grainflow_broker.core.jobs import Job, Seat
 from grainflow_broker.core.peers import Worker
-from grainflow_protocol import limits
-from grainflow_protocol.messages import BlobKind, Claim, Lack, Reading, Recall, State, Warn
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import BlobKind, Claim, Lack, Reading, Recall, State, Warn
 
 _LEAST_TURN = 0.1  # of `limits.TURN_S`
 _SETTLED_S = 3.0  # by then an idle worker has freed its cached memory, and a reading has shown it

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from grainflow_broker.core.jobs import Job, Seat
-from grainflow_protocol.messages import State
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.messages import State
+from grainflow_protocol.wire.spans import Span
 
 _LARGE_VALUE_BYTES = 1 << 16
 

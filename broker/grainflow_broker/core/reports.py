@@ -6,10 +6,10 @@ from grainflow_broker.core import faults, history, moves
 from grainflow_broker.core.dealer import Dealer
 from grainflow_broker.core.jobs import Flight, Job, Round, Seat
 from grainflow_broker.core.rounds import Rounds
-from grainflow_protocol import limits
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.link import NO_PAYLOAD, Payload, payload_bytes
-from grainflow_protocol.messages import (
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
+from grainflow_protocol.wire.messages import (
     Cause,
     Died,
     DropGrains,
@@ -21,7 +21,7 @@ from grainflow_protocol.messages import (
     State,
     Warn,
 )
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.spans import Span
 
 _MOST_STRETCHES = 4096
 _PROGRESS_S = 0.1

@@ -12,10 +12,10 @@ from grainflow_broker.core.paces import PaceMemory
 from grainflow_broker.core.parking import Steps
 from grainflow_broker.core.peers import Client, Worker
 from grainflow_broker.core.supply import Supply, drop_stray_blocks
-from grainflow_protocol import limits
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.messages import Close, Flush, Lack, RoundEnd, State, Stop, Submit, Waiting, Warn
-from grainflow_protocol.spans import Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Close, Flush, Lack, RoundEnd, State, Stop, Submit, Waiting, Warn
+from grainflow_protocol.wire.spans import Spans
 
 _WORTH_ASKING = 32  # of more running jobs than this, one is sure to have a hungry seat
 

@@ -14,10 +14,10 @@ from grainflow_broker.core.peers import Client, Connection, Fetcher, Peer, Super
 from grainflow_broker.core.reports import Reports
 from grainflow_broker.core.rounds import Rounds, flush
 from grainflow_broker.core.supply import Supply
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
 from grainflow_protocol.errors import ProtocolError, VersionMismatch
-from grainflow_protocol.link import Buffer, Payload
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import Buffer, Payload
 
 log = logging.getLogger("grainflow.broker")
 

@@ -8,7 +8,7 @@ from collections import deque
 from grainflow_broker.core.jobs import Job, Plan, Seat
 from grainflow_broker.core.outlook import common_end_s, usual_pace
 from grainflow_broker.core.prices import Price, grains_worth_moving, price, roundest
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.spans import Span
 
 _TRIVIAL_S = 0.002  # with less work than this, paces say more about noise than about workers
 _MARGIN = 0.004

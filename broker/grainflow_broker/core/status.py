@@ -10,9 +10,9 @@ from grainflow_broker.core.history import EndedJob, PastRound
 from grainflow_broker.core.jobs import Job, Round
 from grainflow_broker.core.peers import Worker
 from grainflow_broker.core.placement import declared_bytes
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Reading, Status
 from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Reading, Status
 
 if TYPE_CHECKING:
     from grainflow_broker.core.scheduler import Scheduler

@@ -7,8 +7,8 @@ import math
 from grainflow_broker.core.jobs import Round, Seat
 from grainflow_broker.core.outlook import Outlook
 from grainflow_broker.core.prices import grains_worth_moving, price
-from grainflow_protocol.messages import State
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire.messages import State
+from grainflow_protocol.wire.spans import Span
 
 _BLOCKED_S = 0.05
 _FAR_SLOWER = 20

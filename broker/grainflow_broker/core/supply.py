@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from grainflow_broker.core.jobs import Job, Round, Seat
-from grainflow_protocol import limits
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import Blob, BlobKind, DropBlocks, Pull, State
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import Blob, BlobKind, DropBlocks, Pull, State
 
 _BATCH_ITEM_BYTES = 4 * limits.MIB
 _ENTRY_BYTES = 200

@@ -7,7 +7,7 @@ import hmac
 import re
 
 from grainflow_protocol import settings
-from grainflow_protocol.keys import derive_keys
+from grainflow_protocol.wire.keys import derive_keys
 
 DEFAULT_PORT = 7556
 

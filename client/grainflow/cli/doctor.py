@@ -17,12 +17,13 @@ import click
 import msgspec
 
 from grainflow.client import Client
-from grainflow_protocol import VERSION, keys, settings
-from grainflow_protocol.dialer import PYTHON, numpy_version
+from grainflow_protocol import VERSION, settings
 from grainflow_protocol.errors import AuthError, ConnectError, GrainflowError
 from grainflow_protocol.findings import Finding, Report, Starting, Trial
-from grainflow_protocol.messages import plain_text
 from grainflow_protocol.records import WorkerRecord
+from grainflow_protocol.wire import keys
+from grainflow_protocol.wire.dialer import PYTHON, numpy_version
+from grainflow_protocol.wire.messages import plain_text
 
 CHECKUP_TIMEOUT_S = 90.0  # a cold driver with many cards takes tens of seconds
 BROKER_TIMEOUT_S = 5.0

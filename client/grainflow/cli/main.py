@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
-from grainflow_protocol import VERSION, keys, limits, logs, needs, settings
+from grainflow_protocol import VERSION, logs, needs, settings
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.sockets import SILENCE_S
+from grainflow_protocol.wire import keys, limits
+from grainflow_protocol.wire.sockets import SILENCE_S
 
 log = logging.getLogger("grainflow")
 

@@ -7,7 +7,7 @@ import msgspec
 from grainflow.client import Client
 from grainflow.engine.session import Session
 from grainflow.engine.status import StatusCall
-from grainflow_protocol.messages import Status, plain_text
+from grainflow_protocol.wire.messages import Status, plain_text
 
 TIMEOUT_S = 5
 

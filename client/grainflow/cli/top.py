@@ -21,7 +21,7 @@ from grainflow.display.status import overview
 from grainflow.engine.session import Session
 from grainflow.engine.status import StatusCall
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.messages import Status, plain_text
+from grainflow_protocol.wire.messages import Status, plain_text
 
 _STEP_S = 0.1
 _LATE_S = 1.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from grainflow_protocol.messages import plain_text
+from grainflow_protocol.wire.messages import plain_text
 
 
 class Html(str):

@@ -10,7 +10,7 @@ from grainflow.engine.connection import Connection
 from grainflow.engine.status import StatusCall
 from grainflow.round import Round, WorkerTimes
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.messages import Status
+from grainflow_protocol.wire.messages import Status
 
 _PATIENCE_S = 2.0  # showing a client must not hang the notebook
 _MOST_ROWS = 100

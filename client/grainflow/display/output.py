@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 
-from grainflow_protocol.messages import STDERR, STDOUT, Printed, plain_text
+from grainflow_protocol.wire.messages import STDERR, STDOUT, Printed, plain_text
 
 
 def show(printed: Printed) -> None:

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 
 from grainflow.display.figures import counted, duration, percent
 from grainflow.round import Round, WorkerTimes
-from grainflow_protocol.messages import plain_text
+from grainflow_protocol.wire.messages import plain_text
 
 _WORTH_MORE_LANES = 0.3  # of the busy time
 _EVIDENCE_S = 0.1

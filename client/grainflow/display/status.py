@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from grainflow.display.figures import duration, out_of, percent, rate
-from grainflow_protocol.messages import Status, plain_text
 from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.wire.messages import Status, plain_text
 
 R = TypeVar("R", WorkerRecord, JobRecord)
 

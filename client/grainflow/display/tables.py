@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from grainflow_protocol.messages import plain_text
+from grainflow_protocol.wire.messages import plain_text
 
 
 def table(headings: list[str], rows: Iterable[list[str]], text_columns: int) -> Table:

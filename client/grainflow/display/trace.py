@@ -12,7 +12,7 @@ from typing import Any
 
 from grainflow.engine.timeline import Entry
 from grainflow_protocol import laps
-from grainflow_protocol.messages import RoundSpec
+from grainflow_protocol.wire.messages import RoundSpec
 
 Event = dict[str, Any]
 _Report = tuple[float, RoundSpec, list[laps.Lap]]  # when the broker had it, and what it told of

@@ -14,9 +14,10 @@ from grainflow.engine.items import IteratorItems
 from grainflow.engine.rounds import Arrival, RoundLedger
 from grainflow.engine.submission import Submission
 from grainflow.round import Round
-from grainflow_protocol import failures, limits
+from grainflow_protocol import failures
 from grainflow_protocol.errors import Cancelled
-from grainflow_protocol.messages import Times
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Times
 
 if TYPE_CHECKING:
     from grainflow.display.progress import Bar

@@ -6,8 +6,8 @@ from grainflow.engine.connection import Connection
 from grainflow.engine.status import StatusCall
 from grainflow.job import BaseJob
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.messages import Cancel, Status, plain_text
 from grainflow_protocol.records import JobRecord
+from grainflow_protocol.wire.messages import Cancel, Status, plain_text
 
 _SHORTEST_ID = 4
 _MOST_LISTED = 10

@@ -16,9 +16,6 @@ from grainflow.engine.ledger import Ledger
 from grainflow.engine.outage import Outage
 from grainflow.engine.signals import SignalGuard
 from grainflow.shipping.library import Library
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
-from grainflow_protocol.dialer import PYTHON, Dialer, new_id, numpy_version
 from grainflow_protocol.errors import (
     Cancelled,
     ConnectError,
@@ -27,9 +24,12 @@ from grainflow_protocol.errors import (
     NoWorkers,
     ProtocolError,
 )
-from grainflow_protocol.keys import Keys
-from grainflow_protocol.link import Payload
-from grainflow_protocol.pump import Pump
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id, numpy_version
+from grainflow_protocol.wire.keys import Keys
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.pump import Pump
 
 log = logging.getLogger("grainflow")
 

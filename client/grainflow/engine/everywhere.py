@@ -14,10 +14,10 @@ from grainflow.engine.connection import Connection
 from grainflow.engine.status import StatusCall
 from grainflow.engine.submission import prepare
 from grainflow.options import Options
-from grainflow_protocol.dialer import PYTHON
 from grainflow_protocol.errors import NoWorkers
-from grainflow_protocol.messages import Lack
 from grainflow_protocol.program import WithoutItem
+from grainflow_protocol.wire.dialer import PYTHON
+from grainflow_protocol.wire.messages import Lack
 
 _AT_ONCE = 256
 _COMEBACK_S = 3.0  # a worker that is being restarted keeps its name

@@ -13,10 +13,11 @@ from grainflow.engine.connection import Connection
 from grainflow.engine.rounds import RoundLedger
 from grainflow.engine.submission import Submission, freeze_arguments, prepare
 from grainflow.options import GangOptions, Options
-from grainflow_protocol import failures, limits
+from grainflow_protocol import failures
 from grainflow_protocol.errors import GrainTimeout, LimitExceeded, NoWorkers, WorkerLost
-from grainflow_protocol.messages import Cause, Failed, GangSpec, Lack, plain_text
 from grainflow_protocol.needs import Needs
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Cause, Failed, GangSpec, Lack, plain_text
 
 _EMBEDDED_WAIT_S = 10.0  # nobody else adds workers to an embedded cluster, but one may be restarting
 

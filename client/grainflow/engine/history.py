@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from grainflow.engine.items import Block
-from grainflow_protocol import limits, payloads
+from grainflow_protocol import payloads
 from grainflow_protocol.errors import WorkerLost
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import RoundEnd
 from grainflow_protocol.program import BrokenHistory
-from grainflow_protocol.spans import Blocks, Span, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import RoundEnd
+from grainflow_protocol.wire.spans import Blocks, Span, Spans
 
 _ENTRY_BYTES = 256
 _WORK_PER_SNAPSHOT = 60  # times what a snapshot takes

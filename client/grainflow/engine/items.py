@@ -11,11 +11,12 @@ from collections.abc import Iterable, MutableSequence
 from typing import Any
 
 from grainflow.engine.pickling import cannot_send, first_culprit
-from grainflow_protocol import limits, payloads, values
+from grainflow_protocol import payloads, values
 from grainflow_protocol.errors import GrainflowError, LimitExceeded
-from grainflow_protocol.link import Payload, payload_bytes
 from grainflow_protocol.payloads import Access
-from grainflow_protocol.spans import Blocks, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.spans import Blocks, Spans
 
 Block = tuple[int, int, Payload]
 

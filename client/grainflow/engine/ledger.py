@@ -14,11 +14,11 @@ from grainflow.engine.items import Block, Items, IteratorItems
 from grainflow.engine.rounds import Arrival, RoundLedger
 from grainflow.engine.safekeeping import Safekeeping
 from grainflow.engine.timeline import Timelines
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainflowError, ProtocolError
-from grainflow_protocol.link import NO_PAYLOAD, Payload, payload_bytes
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
+from grainflow_protocol.wire.spans import Span
 
 if TYPE_CHECKING:
     from grainflow.journal.checkpoint import Checkpoint

@@ -11,8 +11,8 @@ from typing import Any
 
 from grainflow_protocol import broadcast, payloads
 from grainflow_protocol.errors import GrainflowError, LimitExceeded, PickleError
-from grainflow_protocol.link import Buffer
 from grainflow_protocol.program import Program, WithoutItem
+from grainflow_protocol.wire.link import Buffer
 
 
 def cannot_send(what: str, error: Exception) -> GrainflowError:

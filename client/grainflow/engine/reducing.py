@@ -15,11 +15,12 @@ from grainflow.engine.connection import Connection
 from grainflow.engine.rounds import Arrival, RoundLedger
 from grainflow.engine.submission import Submission, prepare
 from grainflow.round import Round
-from grainflow_protocol import failures, limits, payloads, program, values
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import Results
-from grainflow_protocol.spans import Spans
+from grainflow_protocol import failures, payloads, program, values
 from grainflow_protocol.tree import new_fold
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import Results
+from grainflow_protocol.wire.spans import Spans
 
 _COMPACT_AT_BYTES = 16 * limits.MIB
 _MERGE_AT_COUNT = 512

@@ -8,7 +8,7 @@ from typing import Any
 from grainflow.engine.rounds import Arrival
 from grainflow_protocol import failures, payloads
 from grainflow_protocol.errors import GrainTimeout, PickleError, WorkerLost
-from grainflow_protocol.messages import Cause, Failed, JobSpec, Results, plain_text
+from grainflow_protocol.wire.messages import Cause, Failed, JobSpec, Results, plain_text
 
 Chunk = tuple[int, list[Any]]  # the results of consecutive grains, and the index of the first
 

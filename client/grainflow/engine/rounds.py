@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from grainflow_protocol import messages as m
-from grainflow_protocol.link import Payload
 from grainflow_protocol.payloads import Frozen
-from grainflow_protocol.spans import Spans
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.spans import Spans
 
 
 class Arrival(NamedTuple):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from grainflow.engine.history import History
 from grainflow.engine.items import Block
 from grainflow.engine.rounds import RoundLedger
-from grainflow_protocol import limits
 from grainflow_protocol.errors import LimitExceeded
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import JobSpec, Results, State
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import JobSpec, Results, State
 
 if TYPE_CHECKING:
     from grainflow.journal.checkpoint import Checkpoint

@@ -10,7 +10,8 @@ from grainflow import options
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
 from grainflow.engine.status import StatusCall
-from grainflow_protocol import keys, settings
+from grainflow_protocol import settings
+from grainflow_protocol.wire import keys
 
 
 class Session:

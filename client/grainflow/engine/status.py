@@ -8,7 +8,7 @@ from grainflow import options as checks
 from grainflow.engine.calls import Call
 from grainflow.engine.connection import Connection, log
 from grainflow_protocol.errors import NoWorkers
-from grainflow_protocol.messages import Status
+from grainflow_protocol.wire.messages import Status
 
 
 class StatusCall(Call):

@@ -10,8 +10,8 @@ from grainflow.engine.calls import RoundCall
 from grainflow.engine.connection import Connection
 from grainflow.engine.rounds import Arrival
 from grainflow.engine.submission import Submission
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Failed
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Failed
 
 
 class StreamCall(RoundCall):

@@ -13,15 +13,16 @@ from grainflow.engine import items as sources
 from grainflow.engine import pickling
 from grainflow.engine.ledger import Ledger
 from grainflow.options import Options
-from grainflow_protocol import current, limits
+from grainflow_protocol import current
 from grainflow_protocol.classes import Definitions
-from grainflow_protocol.dialer import new_id
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.grain import Grain
-from grainflow_protocol.messages import Claim, JobSpec, State, plain_text
 from grainflow_protocol.needs import Needs
 from grainflow_protocol.payloads import Access, Frozen
 from grainflow_protocol.program import Program
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.dialer import new_id
+from grainflow_protocol.wire.messages import Claim, JobSpec, State, plain_text
 
 Kind = Literal["whole", "stream", "rounds"]
 _PLACING = frozenset({"needs", "weight", "limit", "exclusive"})

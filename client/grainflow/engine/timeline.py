@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Timeline
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Timeline
 
 _OBJECT_BYTES = 320  # about what Python adds to a message, and to each report in it
 

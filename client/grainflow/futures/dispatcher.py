@@ -25,10 +25,11 @@ from grainflow.engine.submission import Submission, lanes_of, prepare
 from grainflow.futures import packing
 from grainflow.futures.window import Window
 from grainflow.options import Options
-from grainflow_protocol import limits, payloads
+from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
-from grainflow_protocol.messages import MODULE_KEY, Want
 from grainflow_protocol.records import WorkerRecord
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import MODULE_KEY, Want
 
 _LINGER_S = 1.0
 _RECOUNT_S = 0.5

@@ -9,8 +9,8 @@ import weakref
 from typing import Any
 
 from grainflow.engine.pickling import make_broadcast
-from grainflow_protocol import limits
 from grainflow_protocol.broadcast import Broadcast
+from grainflow_protocol.wire import limits
 
 
 class _StandIn:

@@ -17,11 +17,12 @@ from typing import Any
 import cloudpickle
 
 from grainflow.engine import pickling
-from grainflow_protocol import current, limits, payloads, values
+from grainflow_protocol import current, payloads, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError, PickleError
-from grainflow_protocol.link import payload_bytes
 from grainflow_protocol.program import Program
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import payload_bytes
 
 # The function's pickle, or `None` if it is with the arguments; and a tuple of atoms, or else a list of pickle parts.
 Item = tuple[bytes | None, tuple[Any, ...] | list[Any]]

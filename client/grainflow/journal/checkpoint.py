@@ -15,12 +15,13 @@ from grainflow.engine.rounds import Recalled, RoundLedger
 from grainflow.journal.database import SNAPSHOT_STEP, Database, Header, Record
 from grainflow.journal.fingerprint import Fingerprinter
 from grainflow.journal.writer import Writer
-from grainflow_protocol import classes, limits
-from grainflow_protocol.dialer import PYTHON
+from grainflow_protocol import classes
 from grainflow_protocol.errors import CheckpointError
-from grainflow_protocol.link import Payload, payload_bytes
-from grainflow_protocol.messages import Results, RoundSpec
-from grainflow_protocol.spans import Span, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.dialer import PYTHON
+from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.messages import Results, RoundSpec
+from grainflow_protocol.wire.spans import Span, Spans
 
 _BACKLOG_BYTES = 256 * limits.MIB
 _JOINED_BYTES = 4 * limits.MIB

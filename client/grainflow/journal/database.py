@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from grainflow_protocol import limits
 from grainflow_protocol.errors import CheckpointError
-from grainflow_protocol.link import Buffer
-from grainflow_protocol.spans import Span
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Buffer
+from grainflow_protocol.wire.spans import Span
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"grfl")

@@ -17,8 +17,9 @@ from typing import Any
 
 from grainflow.engine.pickling import captured, names_in
 from grainflow.shipping.modules import OUR_PACKAGES, is_installed
-from grainflow_protocol import limits, tensors
+from grainflow_protocol import tensors
 from grainflow_protocol.broadcast import Broadcast
+from grainflow_protocol.wire import limits
 
 _SCALARS = {int, float, complex, bool, str, bytes, type(None)}
 _BOOKKEEPING = {

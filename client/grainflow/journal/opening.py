@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from grainflow.engine import items as sources
 from grainflow.journal.checkpoint import Checkpoint
 from grainflow_protocol import values
-from grainflow_protocol.messages import State
+from grainflow_protocol.wire.messages import State
 
 if TYPE_CHECKING:
     from grainflow.engine.submission import Request, Submission

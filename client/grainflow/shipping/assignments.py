@@ -17,7 +17,7 @@ from typing import Any
 
 from grainflow.shipping.files import Archive
 from grainflow_protocol import archives, values
-from grainflow_protocol.link import Payload
+from grainflow_protocol.wire.link import Payload
 
 log = logging.getLogger("grainflow")
 

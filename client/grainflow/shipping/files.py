@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from grainflow_protocol import archives, limits
+from grainflow_protocol import archives
 from grainflow_protocol.broadcast import digest_of
 from grainflow_protocol.errors import LimitExceeded
-from grainflow_protocol.link import Payload
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload
 
 Listed = tuple[str, str, os.stat_result]  # its name in the archive, its path, and its status
 

@@ -15,8 +15,8 @@ from grainflow.shipping.files import Archive
 from grainflow.shipping.modules import Catalogue
 from grainflow_protocol import broadcast
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.link import NO_PAYLOAD, Payload
-from grainflow_protocol.messages import MODULE_KEY, Asset, Surroundings, Want, plain_text
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
+from grainflow_protocol.wire.messages import MODULE_KEY, Asset, Surroundings, Want, plain_text
 
 
 class Library:

@@ -9,7 +9,8 @@ import os
 import sys
 
 from grainflow.shipping import files
-from grainflow_protocol import archives, limits
+from grainflow_protocol import archives
+from grainflow_protocol.wire import limits
 
 OUR_PACKAGES = {"grainflow", "grainflow_broker", "grainflow_gpuworker", "grainflow_protocol"}
 _NEVER_SENT = {"__main__", "__mp_main__", *OUR_PACKAGES, *sys.stdlib_module_names}

@@ -12,8 +12,9 @@ import numpy as np
 
 from grainflow_gpuworker.gang import signatures
 from grainflow_gpuworker.gang.exchange import Exchange
-from grainflow_protocol import limits, tensors, values
+from grainflow_protocol import tensors, values
 from grainflow_protocol.comm import CommError, Operation
+from grainflow_protocol.wire import limits
 
 SPLIT_BYTES = 512 * limits.KIB  # from here each rank reduces a part of an array
 FEW_RANKS = 4  # up to here every rank talks to every other, and beyond it they form a tree

@@ -16,9 +16,9 @@ from grainflow_gpuworker.gang.links import Links
 from grainflow_gpuworker.gang.meeting import Card, Meeting
 from grainflow_gpuworker.gang.nccl import NcclCollectives, NcclExchange
 from grainflow_gpuworker.gang.parcels import Packer
-from grainflow_protocol import sockets
 from grainflow_protocol.comm import Comm, CommError
-from grainflow_protocol.keys import Keys
+from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire.keys import Keys
 
 
 class Endpoint:

@@ -26,11 +26,11 @@ from grainflow_gpuworker.gang.frames import (
 from grainflow_gpuworker.gang.links import NEAR_FRAME_BYTES, Links
 from grainflow_gpuworker.gang.matching import Matcher
 from grainflow_gpuworker.gang.parcels import Flat, Packer, Parcel, Sink
-from grainflow_protocol import limits
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, CommError
 from grainflow_protocol.errors import LimitExceeded
-from grainflow_protocol.limits import CHUNK_BYTES
-from grainflow_protocol.sockets import NO_WAIT
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.limits import CHUNK_BYTES
+from grainflow_protocol.wire.sockets import NO_WAIT
 
 # Of what a rank has been sent and has not received.
 UNRECEIVED_BYTES = 1 * limits.GIB

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from grainflow_protocol.limits import KIB
+from grainflow_protocol.wire.limits import KIB
 
 # Kind, length of the label that follows, and two numbers.
 HEAD = struct.Struct("<BxxxIqq")

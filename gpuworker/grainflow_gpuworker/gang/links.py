@@ -18,9 +18,9 @@ import zmq
 
 from grainflow_gpuworker.gang import frames
 from grainflow_gpuworker.gang.frames import CHUNK, HEAD, HEAD_BYTES, Bytes, Frame
-from grainflow_protocol import limits, sockets
 from grainflow_protocol.comm import CommError
-from grainflow_protocol.sockets import MORE_NO_WAIT, NO_WAIT, receive, send
+from grainflow_protocol.wire import limits, sockets
+from grainflow_protocol.wire.sockets import MORE_NO_WAIT, NO_WAIT, receive, send
 
 TICK_S = 0.25
 # Within a host memory is the bottleneck, and an array that comes as one frame needs no copy to join it.

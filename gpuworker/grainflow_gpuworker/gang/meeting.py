@@ -21,11 +21,11 @@ from zmq.utils import z85
 from grainflow_gpuworker.gang import addresses, frames
 from grainflow_gpuworker.gang.frames import HEAD, HEAD_BYTES, Frame
 from grainflow_gpuworker.gang.links import NEAR_FRAME_BYTES, Links
-from grainflow_protocol import sockets
 from grainflow_protocol.comm import CommError
 from grainflow_protocol.errors import ConnectError
-from grainflow_protocol.keys import Keys
 from grainflow_protocol.settings import host_and_port, is_loopback_host
+from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire.keys import Keys
 
 CONNECT_S = 1.5  # for TCP's handshake, which the kernel answers however busy its host is
 HEAD_START_S = 0.1  # of the lower rank, so that most pairs make one connection

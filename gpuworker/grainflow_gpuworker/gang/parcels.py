@@ -11,9 +11,10 @@ import numpy as np
 
 from grainflow_gpuworker.backends.base import Backend, Staging, order_of
 from grainflow_gpuworker.gang.frames import INLINE_BYTES, Bytes
-from grainflow_protocol import limits, payloads, values
+from grainflow_protocol import payloads, values
 from grainflow_protocol.errors import PickleError
-from grainflow_protocol.link import check_size
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import check_size
 
 # Any longer label is an array's layout.
 ATOM, PICKLE, PARTS = b"", b"1", b"n"

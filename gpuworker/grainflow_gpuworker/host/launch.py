@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from grainflow_gpuworker.host.slots import Slot
-from grainflow_protocol.keys import Keys
+from grainflow_protocol.wire.keys import Keys
 
 # Lines on the worker's status pipe. The last two are followed by their cause.
 STARTED = "started"

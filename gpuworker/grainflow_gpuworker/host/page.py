@@ -9,8 +9,8 @@ import mmap
 import os
 from typing import Any
 
-from grainflow_protocol import limits
-from grainflow_protocol.messages import Suspect
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Suspect
 
 # A lane's fields. With COUNT 0 it is loading the job or running `setup`; with JOB 0 it is idle.
 JOB, INDEX, COUNT, DEADLINE_NS = range(4)

@@ -15,9 +15,9 @@ import msgspec
 from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.host.page import Page, new_descriptor
 from grainflow_gpuworker.host.slots import Slot
-from grainflow_protocol import heap
-from grainflow_protocol.dialer import new_id
-from grainflow_protocol.messages import Suspect
+from grainflow_protocol.wire import heap
+from grainflow_protocol.wire.dialer import new_id
+from grainflow_protocol.wire.messages import Suspect
 
 
 class WorkerProcess:

@@ -9,7 +9,7 @@ from typing import Any
 
 from grainflow_gpuworker.host.nvml import ask, session
 from grainflow_protocol.errors import DeviceError
-from grainflow_protocol.messages import Reading, Readings
+from grainflow_protocol.wire.messages import Reading, Readings
 
 _INTERVAL_S = 1.0
 _RETRY_S = 10.0

@@ -18,12 +18,12 @@ from grainflow_gpuworker.host.launch import Terms
 from grainflow_gpuworker.host.process import WorkerProcess
 from grainflow_gpuworker.host.readings import Gauges
 from grainflow_gpuworker.host.slots import Slot
-from grainflow_protocol import limits, sockets
-from grainflow_protocol.dialer import PYTHON, Dialer, new_id
 from grainflow_protocol.errors import DeviceError, GrainflowError
-from grainflow_protocol.keys import Keys
-from grainflow_protocol.link import Payload
-from grainflow_protocol.messages import Died, Hello, Kill, Message, Welcome, plain_text
+from grainflow_protocol.wire import limits, sockets
+from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id
+from grainflow_protocol.wire.keys import Keys
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.messages import Died, Hello, Kill, Message, Welcome, plain_text
 
 log = logging.getLogger("grainflow.worker")
 

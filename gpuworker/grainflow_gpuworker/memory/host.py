@@ -8,7 +8,7 @@ from pathlib import Path
 from grainflow_gpuworker.host import cpus
 from grainflow_protocol import settings
 from grainflow_protocol.errors import LimitExceeded
-from grainflow_protocol.limits import MIB
+from grainflow_protocol.wire.limits import MIB
 
 VARIABLE = "GRAINFLOW_SWAP"
 MEMINFO = Path("/proc/meminfo")

@@ -21,7 +21,7 @@ from grainflow_gpuworker.memory.store import Fence, Store
 from grainflow_protocol.current import Identity
 from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.grain import Buffer, DeviceFull
-from grainflow_protocol.limits import MIB
+from grainflow_protocol.wire.limits import MIB
 
 _WAIT_S = 10.0  # for other lanes to let go. After that the job's lanes are halved, as for any shortage.
 _REFILL_BYTES = 256 * MIB  # at once, since the caller has other work

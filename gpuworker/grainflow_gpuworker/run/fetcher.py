@@ -11,12 +11,12 @@ import time
 
 import zmq
 
-from grainflow_protocol import sockets
-from grainflow_protocol.dialer import PYTHON, Dialer
 from grainflow_protocol.errors import ConnectError, GrainflowError
-from grainflow_protocol.keys import Keys
-from grainflow_protocol.link import Payload
-from grainflow_protocol.messages import Asset, Hello, Message, Want, Welcome
+from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire.dialer import PYTHON, Dialer
+from grainflow_protocol.wire.keys import Keys
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.messages import Asset, Hello, Message, Want, Welcome
 
 _TICK_MS = 50
 

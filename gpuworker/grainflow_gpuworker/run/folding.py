@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from grainflow_protocol import limits, payloads, values
+from grainflow_protocol import payloads, values
 from grainflow_protocol.grain import Device
 from grainflow_protocol.program import in_place
-from grainflow_protocol.spans import Span, Spans
 from grainflow_protocol.tree import Fold, Reduce, new_fold
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.spans import Span, Spans
 
 # A value is sent early, to save the work in it from a fault, once that takes 1% of the time on a 100 MB/s link.
 _BYTES_PER_SECOND_OF_WORK = 1e6

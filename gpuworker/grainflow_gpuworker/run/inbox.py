@@ -9,8 +9,8 @@ from grainflow_gpuworker.run import stages
 from grainflow_gpuworker.run.jobs import LoadedJob, Packed, Task
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.turns import Turns
-from grainflow_protocol import messages as m
-from grainflow_protocol.link import NO_PAYLOAD, Payload
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 
 
 class Inbox:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from grainflow_gpuworker.run.folding import HeldFold
-from grainflow_protocol import limits
 from grainflow_protocol.grain import Grain
-from grainflow_protocol.link import Buffer, Payload
-from grainflow_protocol.messages import Batch, BlobKind, Cause, JobSpec, State, Times
 from grainflow_protocol.program import Program
-from grainflow_protocol.spans import Blocks, Span, Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Buffer, Payload
+from grainflow_protocol.wire.messages import Batch, BlobKind, Cause, JobSpec, State, Times
+from grainflow_protocol.wire.spans import Blocks, Span, Spans
 
 if TYPE_CHECKING:
     from grainflow_gpuworker.host.cache import Hold

@@ -19,9 +19,9 @@ from grainflow_gpuworker.run.stages import History, Stager
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, readonly, snapshots
 from grainflow_protocol.errors import LimitExceeded, PickleError
-from grainflow_protocol.link import Buffer, Payload
-from grainflow_protocol.messages import BlobKind, Cause
 from grainflow_protocol.program import BrokenHistory
+from grainflow_protocol.wire.link import Buffer, Payload
+from grainflow_protocol.wire.messages import BlobKind, Cause
 
 SLICE_S = 0.01
 _TINY_S = 25e-6  # under this, noting each grain and reading the clock would cost more than 1%

@@ -28,12 +28,13 @@ from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.turns import Turns
 from grainflow_gpuworker.run.workspaces import Workspaces
-from grainflow_protocol import current, heap, laps
-from grainflow_protocol import messages as m
-from grainflow_protocol.dialer import PYTHON, Dialer, numpy_version
+from grainflow_protocol import current, laps
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.link import Payload
-from grainflow_protocol.pump import KEEPER_TICK_S, Pump
+from grainflow_protocol.wire import heap
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.dialer import PYTHON, Dialer, numpy_version
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.pump import KEEPER_TICK_S, Pump
 
 if TYPE_CHECKING:
     from grainflow_gpuworker.run.rank import Rank

@@ -15,7 +15,7 @@ from grainflow_gpuworker.backends import open_backend
 from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.run.loop import Worker
 from grainflow_protocol.errors import DeviceError
-from grainflow_protocol.messages import plain_text
+from grainflow_protocol.wire.messages import plain_text
 
 _SET_PARENT_DEATH_SIGNAL = 1
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from grainflow_gpuworker.host.cache import Hold
 from grainflow_protocol import archives
-from grainflow_protocol.messages import Surroundings
+from grainflow_protocol.wire.messages import Surroundings
 
 
 class Namespace:

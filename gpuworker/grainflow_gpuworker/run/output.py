@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from grainflow_gpuworker.run.jobs import LoadedJob
-from grainflow_protocol import limits
-from grainflow_protocol.link import NO_PAYLOAD, Payload
-from grainflow_protocol.messages import STDERR, STDOUT, Line, Message, Printed
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
+from grainflow_protocol.wire.messages import STDERR, STDOUT, Line, Message, Printed
 
 _LINE_END = re.compile(r"\r\n|[\r\n]")
 _COMPLAIN_EVERY_S = 10.0

@@ -12,12 +12,12 @@ from grainflow_gpuworker.host.launch import Launch
 from grainflow_gpuworker.host.page import DEADLINE_NS
 from grainflow_gpuworker.run import forks
 from grainflow_gpuworker.run.jobs import LoadedJob
-from grainflow_protocol import limits
-from grainflow_protocol import messages as m
-from grainflow_protocol.dialer import Dialer
 from grainflow_protocol.errors import Cancelled
-from grainflow_protocol.link import NO_PAYLOAD, Payload
-from grainflow_protocol.pump import Pump
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.dialer import Dialer
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
+from grainflow_protocol.wire.pump import Pump
 
 _CONNECT_S = 60.0  # on top of `timeout`, which is for the function alone
 _CLOSER = "grainflow-gang-closer"

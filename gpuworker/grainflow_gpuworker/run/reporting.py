@@ -10,10 +10,11 @@ from grainflow_gpuworker.run.folding import HeldFold
 from grainflow_gpuworker.run.jobs import LoadedJob, Packed, Slice, Task
 from grainflow_gpuworker.run.lanes import SLICE_S, Runner
 from grainflow_gpuworker.run.turns import Turns
-from grainflow_protocol import failures, limits, values
+from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
-from grainflow_protocol.link import Buffer, Payload, payload_bytes
-from grainflow_protocol.messages import Cause, Folded, Message, Raised, Report, State
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Buffer, Payload, payload_bytes
+from grainflow_protocol.wire.messages import Cause, Folded, Message, Raised, Report, State
 
 _LONG_S = 2 * SLICE_S
 _REPORT_S = 0.2  # longer than a batch is meant to take, so that most have one report

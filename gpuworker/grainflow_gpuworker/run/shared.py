@@ -13,7 +13,7 @@ from typing import Any
 
 from grainflow_gpuworker.host.cache import Cache
 from grainflow_protocol.broadcast import Broadcast
-from grainflow_protocol.link import Payload
+from grainflow_protocol.wire.link import Payload
 
 _ALIGNMENT = 64
 _MOST_KEPT = 128  # each holds descriptors

@@ -13,7 +13,7 @@ from grainflow_protocol.current import INIT_ROUND
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.grain import Buffer as Swappable
 from grainflow_protocol.grain import Device, Grain
-from grainflow_protocol.link import Buffer, Payload
+from grainflow_protocol.wire.link import Buffer, Payload
 
 History = list[tuple[int, Arguments]]  # each round's arguments, with how many rounds in a row had them
 

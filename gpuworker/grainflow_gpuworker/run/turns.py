@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from grainflow_gpuworker.run.jobs import LoadedJob, Slice, Task
 from grainflow_gpuworker.run.lanes import SLICE_S
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 _SLICE_RESULT_BYTES = 4 * limits.MIB
 _LONG_SLICE_S = 0.15

@@ -19,7 +19,7 @@ from grainflow_gpuworker.run.modules import Finder, Namespace
 from grainflow_gpuworker.run.shared import SharedValues
 from grainflow_protocol import archives, broadcast, payloads
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.messages import MODULE_KEY
+from grainflow_protocol.wire.messages import MODULE_KEY
 
 
 class Workspace:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from grainflow_protocol import sockets
-from grainflow_protocol.dialer import Dialer
+from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire.dialer import Dialer
 
 KEEPER_TICK_S = 0.02
 _IDLE_TICK_S = 0.25

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from grainflow_protocol import heap, limits
 from grainflow_protocol.errors import LimitExceeded, ProtocolError, VersionMismatch
-from grainflow_protocol.messages import (
+from grainflow_protocol.wire import heap, limits
+from grainflow_protocol.wire.messages import (
     ANY_MESSAGE,
     PROTOCOL,
     Abort,

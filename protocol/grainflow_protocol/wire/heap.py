@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 _HUGE_PAGE_BYTES = 2 * limits.MIB
 # As high as glibc would raise these itself, which it does only once a block that large has been freed.

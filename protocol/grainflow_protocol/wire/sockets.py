@@ -11,7 +11,7 @@ from typing import Any
 
 import zmq
 
-from grainflow_protocol import limits
+from grainflow_protocol.wire import limits
 
 SILENCE_S = 10.0
 

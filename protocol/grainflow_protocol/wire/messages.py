@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from grainflow_protocol import limits
 from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.wire import limits
 
 PROTOCOL = 1
 

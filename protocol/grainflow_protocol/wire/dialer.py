@@ -14,11 +14,12 @@ from typing import Protocol
 
 import zmq
 
-from grainflow_protocol import settings, sockets
+from grainflow_protocol import settings
 from grainflow_protocol.errors import AuthError, ConnectError, GrainflowError, ProtocolError, VersionMismatch
-from grainflow_protocol.keys import WHERE_TO_GET_IT, Keys
-from grainflow_protocol.link import NO_PAYLOAD, ChunkHeader, Link, Payload
-from grainflow_protocol.messages import Goodbye, Hello, JobMessage, Message, Ping, Welcome
+from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire.keys import WHERE_TO_GET_IT, Keys
+from grainflow_protocol.wire.link import NO_PAYLOAD, ChunkHeader, Link, Payload
+from grainflow_protocol.wire.messages import Goodbye, Hello, JobMessage, Message, Ping, Welcome
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
