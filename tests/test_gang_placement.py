@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Claim, Lack, State
+from grainflow_protocol.wire.messages import Requirements, State, WaitReason
 from simulator import Work, World, invariants, scripts
 
 
@@ -103,7 +103,7 @@ def test_a_gang_that_is_too_large_holds_nobody_up_and_starts_when_the_cluster_ha
     def patient(client):
         call = client.gang(Work(3, name="gang"))
         yield 1.0
-        assert (call.ledger.waiting[0], call.ledger.lack) == (reason, Lack.WORKERS)
+        assert (call.ledger.waiting[0], call.ledger.wait_reason) == (reason, WaitReason.WORKERS)
         yield call
         return call.outcome()
 
@@ -121,19 +121,19 @@ def short_turns(monkeypatch):
     monkeypatch.setattr(limits, "IDLE_TURN_S", 0.05)
 
 
-@pytest.mark.parametrize("claim", [None, Claim(exclusive=True), Claim(memory=1)])
-def test_a_stream_of_gangs_and_a_long_job_share_the_cluster(claim, short_turns):
+@pytest.mark.parametrize("requirements", [None, Requirements(exclusive=True), Requirements(memory=1)])
+def test_a_stream_of_gangs_and_a_long_job_share_the_cluster(requirements, short_turns):
     def gangs(client):
         for _ in range(10):
             yield from scripts.run_gang(client, Work(2, lambda rank: 10, "gang", steps=1))
             ended_s.append(world.now_s)
 
     world, ended_s = cluster({}, {}), []
-    plain = job(world, 200, 0.015, claim=claim)
+    plain = job(world, 200, 0.015, requirements=requirements)
     for at_s in (0.1, 0.2):
         after(world, at_s, gangs)
     finish(world)
-    assert ended_s[0] < (1.2 if claim and claim.exclusive else 0.6)
+    assert ended_s[0] < (1.2 if requirements and requirements.exclusive else 0.6)
     assert plain[1] < 2.3 * 1.5 < ended_s[-1]
 
 
@@ -154,8 +154,8 @@ def test_a_gang_is_not_starved_by_long_grains_that_never_end_together(short_turn
 
 def test_gangs_that_declare_memory_wait_for_it_without_deadlock_and_keep_no_other_gang_waiting():
     world = cluster({}, {}, {})
-    holder = job(world, 30, 0.1, claim=Claim(memory=1, labels={"name": "w0"}))
-    needy = [gang(world, 3, at_s=at_s, claim=Claim(memory=1)) for at_s in (0.1, 0.2)]
+    holder = job(world, 30, 0.1, requirements=Requirements(memory=1, labels={"name": "w0"}))
+    needy = [gang(world, 3, at_s=at_s, requirements=Requirements(memory=1)) for at_s in (0.1, 0.2)]
     modest = gang(world, 3, at_s=0.3)
     finish(world)
     assert modest[1] < 1 and all(holder[1] < ends[1] < holder[1] + 1 and ends[0] for ends in needy)

@@ -9,7 +9,7 @@ from clusters import eventually, in_background
 from cuda_clusters import standin_environment
 from grainflow_protocol.needs import parse_labels
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Claim, State
+from grainflow_protocol.wire.messages import Requirements, State
 from simulator import scripts
 from simulator.work import Work
 from simulator.world import World
@@ -150,12 +150,12 @@ class Timed:
         for _ in range(hosts):
             self.world.add_host(0.001, memory=4, **details)
 
-    def add(self, name, seconds, grain_ms=1, *, after_s=0.0, repeats=1, **claim):
+    def add(self, name, seconds, grain_ms=1, *, after_s=0.0, repeats=1, **requirements):
         def script(client):
             yield after_s
             for _ in range(repeats):
                 work = Work(round(seconds * 1000 / grain_ms), lambda _: grain_ms, name)
-                yield from scripts.run_once(client, work, claim=Claim(**claim))
+                yield from scripts.run_once(client, work, requirements=Requirements(**requirements))
             self.ends[name] = self.world.now_s - 0.2
 
         self.world.add_client(script)
@@ -168,9 +168,11 @@ class Timed:
 
 @pytest.mark.parametrize("lanes", [1, 4])
 @pytest.mark.parametrize(("grain_ms", "other_ms"), [(1, 20), (20, 1)])
-@pytest.mark.parametrize(("claim", "share"), [({}, 0.5), ({"weight": 3}, 0.75), ({"limit": 0.25}, 0.25)], ids=str)
-def test_time_is_shared_by_weight_and_limit(claim, share, grain_ms, other_ms, lanes):
-    ends = Timed(lanes=lanes).add("a", 2 * lanes * share, grain_ms, **claim).add("b", 2 * lanes, other_ms).run()
+@pytest.mark.parametrize(
+    ("requirements", "share"), [({}, 0.5), ({"weight": 3}, 0.75), ({"limit": 0.25}, 0.25)], ids=str
+)
+def test_time_is_shared_by_weight_and_limit(requirements, share, grain_ms, other_ms, lanes):
+    ends = Timed(lanes=lanes).add("a", 2 * lanes * share, grain_ms, **requirements).add("b", 2 * lanes, other_ms).run()
     assert 2 * share / ends["a"] == pytest.approx(share, abs=0.03)
 
 
@@ -217,10 +219,12 @@ def test_an_idle_job_lends_its_memory_and_keeps_its_state():
     world = Timed(2).world
 
     def borrow(client):
-        yield from scripts.run_once(client, Work(9), claim=Claim(memory=3))
+        yield from scripts.run_once(client, Work(9), requirements=Requirements(memory=3))
         assert limits.IDLE_MEMORY_S < world.now_s < limits.IDLE_MEMORY_S + 1
 
-    world.add_client(lambda client: scripts.keep_open(client, borrow, state=State.CARRIED, claim=Claim(memory=3)))
+    world.add_client(
+        lambda client: scripts.keep_open(client, borrow, state=State.CARRIED, requirements=Requirements(memory=3))
+    )
     world.run()
     assert [work.inits for work in world.works.values()] == [7, 0]
 
@@ -234,7 +238,9 @@ def test_an_idle_job_is_given_room_for_the_state_of_a_worker_that_leaves():
         world.hosts[0].drain()
         yield 0.5
 
-    claim = Claim(memory=3, exclusive=True)
-    world.add_client(lambda client: scripts.keep_open(client, replace_worker, state=State.CARRIED, claim=claim))
+    requirements = Requirements(memory=3, exclusive=True)
+    world.add_client(
+        lambda client: scripts.keep_open(client, replace_worker, state=State.CARRIED, requirements=requirements)
+    )
     world.run()
     assert world.hosts[0].is_gone and [work.inits for work in world.works.values()] == [7]

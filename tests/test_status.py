@@ -128,13 +128,13 @@ def test_history_is_bounded():
     assert [int(job.id, 16) for job in status.of(arena.scheduler, 0).ended] == list(range(job, job // 2, -1))
     client.start_job(job + 1, m.JobSpec(rounds=True), 6)  # this peer starts a round as soon as one ends
     history = arena.scheduler.rounds.history
-    while history.round_count < 2 * limits.SPELLS_PER_WORKER:
+    while history.round_count < 2 * limits.BUSY_INTERVALS:
         peer = next(peer for peer in arena.peers if peer.due)
         arena.send(peer, peer.due.pop(0))
         arena.pass_time(0.05)
     (job,), (worker,) = arena.scheduler.rounds.jobs.values(), arena.scheduler.workers.values()
     assert len(job.past) == limits.PAST_ROUNDS
-    assert limits.SPELLS_PER_WORKER / 2 < len(worker.activity.ends) <= limits.SPELLS_PER_WORKER
+    assert limits.BUSY_INTERVALS / 2 < len(worker.activity.ends) <= limits.BUSY_INTERVALS
 
 
 def test_readings_that_stop_coming_are_left_blank():

@@ -163,7 +163,7 @@ class Arena:
         chance = draw.random()
         if not peer.due and peer.role == "client" and chance < 0.1:
             gang = m.GangSpec(draw.choice([1, 2, 2, 3]), oversubscribe=draw.random() < 0.5)
-            spec = m.JobSpec(indexed=True, claim=m.Claim(memory=draw.randrange(2)), gang=gang)
+            spec = m.JobSpec(indexed=True, requirements=m.Requirements(memory=draw.randrange(2)), gang=gang)
             peer.start_job(len(peer.specs), spec, gang.size)
         elif not peer.due and peer.role == "client" and chance < 0.35:
             spec = msgspec.structs.replace(wild_message(draw, m.JobSpec), retries=draw.randrange(2), gang=None)
@@ -196,7 +196,7 @@ class Arena:
         client = self.join("client")
         client.start_job(1, m.JobSpec(), 100)
         other = self.join("client")
-        other.start_job(1, m.JobSpec(indexed=True, claim=m.Claim(), gang=m.GangSpec(1)), 1)
+        other.start_job(1, m.JobSpec(indexed=True, requirements=m.Requirements(), gang=m.GangSpec(1)), 1)
         while due := [peer for peer in self.peers if peer.due]:
             self.send(due[0], due[0].due.pop(0))
             self.pass_time(0.001)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grainflow_protocol.wire.messages import Part
+from grainflow_protocol.wire.messages import WorkerTotals
 
 
 class WorkerTimes(NamedTuple):
@@ -49,13 +49,13 @@ class Round:
     """Grains whose results came from the checkpoint. They are not in `counts`."""
     swapped_bytes: int = field(repr=False, default=0)
     """Of buffers, copied out of the devices or back in because memory was short."""
-    _parts: dict[str, Part] = field(repr=False, default_factory=dict)
+    _parts: dict[str, WorkerTotals] = field(repr=False, default_factory=dict)
 
     @property
     def times(self) -> dict[str, WorkerTimes]:
         """Worker name to where its time went. `print(round)` shows the same."""
         names = sorted(self.counts.keys() | self._parts.keys())
-        return {name: _split(self._parts.get(name) or Part(0.0), self.seconds) for name in names}
+        return {name: _split(self._parts.get(name) or WorkerTotals(0.0), self.seconds) for name in names}
 
     def __str__(self) -> str:
         from grainflow.display.round import describe
@@ -68,7 +68,7 @@ class Round:
         return round_view(self)
 
 
-def _split(part: Part, seconds: float) -> WorkerTimes:
+def _split(part: WorkerTotals, seconds: float) -> WorkerTimes:
     # Lanes overlap, so their sums say only in what proportion the wall time went to copies.
     copies_s = part.busy_s * min(part.transfer_s / part.device_s, 1.0) if part.device_s else 0.0
     # Time on the network costs nothing while the worker has other grains to run.

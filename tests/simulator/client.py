@@ -58,9 +58,9 @@ class Client:
             round = RoundLedger(None if argument is None else freeze_arguments((argument,), {}), collect=collect)
         return (ReduceCall if submission.reduce and not collect else ListCall)(self, submission, round)
 
-    def gang(self, work, claim=None, oversubscribe=False, **spec):
+    def gang(self, work, requirements=None, oversubscribe=False, **spec):
         gang = m.GangSpec(work.count, oversubscribe=oversubscribe)
-        submission = self.prepare(work, gang=gang, claim=claim or m.Claim(), lanes=1, **spec)
+        submission = self.prepare(work, gang=gang, requirements=requirements or m.Requirements(), lanes=1, **spec)
         round = RoundLedger(freeze_arguments((bytes(work.padding),), {}))
         return GangCall(self, submission, round, is_embedded=False)
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 from grainflow.engine.history import History
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Claim, State
+from grainflow_protocol.wire.messages import Requirements, State
 from simulator import invariants, scripts
 from simulator.network import SILENCE_S
 from simulator.work import Work
@@ -111,7 +111,7 @@ def draw_script(draw, faults, is_shared):
 
     if is_shared and draw.random() < 0.4:
         state = draw.choice([State.NONE, State.CARRIED])
-        return functools.partial(scripts.keep_open, inner=script, state=state, claim=draw_claim(draw))
+        return functools.partial(scripts.keep_open, inner=script, state=state, requirements=draw_requirements(draw))
     return script
 
 
@@ -121,7 +121,7 @@ def draw_gangs(draw, faults):
         work = Work(draw.choice([1, 2, 2, 3, 4]), name="gang", padding=draw.choice([0, 3000]), steps=draw.randrange(9))
         work.setup_s = draw.choice([0, 0, 0.1])
         options = {"may_break": faults, "oversubscribe": draw.random() < 0.3}
-        options["claim"] = Claim(memory=draw.choice([0, 0, 1, 2]))
+        options["requirements"] = Requirements(memory=draw.choice([0, 0, 1, 2]))
         if faults and draw.random() < 0.4:
             draw.choice([work.raises, work.crashes, work.hangs]).add(draw.randrange(work.count))
         if work.hangs and draw.random() < 0.5:
@@ -138,8 +138,8 @@ def draw_gangs(draw, faults):
     return script
 
 
-def draw_claim(draw):
-    return Claim(
+def draw_requirements(draw):
+    return Requirements(
         memory=draw.choice([0, 1, 1, 2]),
         labels=draw.choice([{}, {}, {}, {"name": "w0"}]),
         weight=draw.choice([1, 1, 0.1, 3]),
@@ -157,7 +157,7 @@ def draw_job(draw, faults, is_shared):
     work.init_s, work.value_bytes = draw.choice([0, 0.002]), draw.choice([8, 1 << 25])
     options = {"source": draw.choice([range, list, iter])}
     if is_shared and draw.random() < 0.8:
-        options["claim"] = draw_claim(draw)
+        options["requirements"] = draw_requirements(draw)
     if kind != "stream" and draw.random() < 0.4:
         options |= {"reduces": True, "reproducible": draw.random() < 0.7}
     if kind == "staged":

@@ -9,14 +9,14 @@ def check(scheduler):
     assert supply.cached_bytes <= supply.cache_bytes or len(supply._sizes) == 1
     for worker in scheduler.workers.values():
         assert worker.flight_count == sum(len(seat.flights) for seat in worker.seats.values())
-        claims = [seat.job.spec.claim for seat in worker.seats.values() if seat.flights]
-        assert sum(claim.memory for claim in claims if claim) <= worker.hardware.memory
+        claims = [seat.job.spec.requirements for seat in worker.seats.values() if seat.flights]
+        assert sum(requirements.memory for requirements in claims if requirements) <= worker.hardware.memory
     busy = {}
     for worker in scheduler.workers.values():
         jobs = {seat.job for seat in worker.seats.values() if seat.flights}
         busy.setdefault(worker.hardware.uuid or worker, set()).update(jobs)
     for jobs in busy.values():
-        assert len(jobs) < 2 or not any(job.spec.claim and job.spec.claim.exclusive for job in jobs)
+        assert len(jobs) < 2 or not any(job.spec.requirements and job.spec.requirements.exclusive for job in jobs)
         assert len(jobs) < 2 or not any(job.gang for job in jobs), "a gang shares a device"
     for job in scheduler.rounds.jobs.values():
         assert job.move_count == sum(len(seat.moves_in) for seat in job.seats.values())

@@ -2,7 +2,7 @@
 
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainTimeout, WorkerLost
 from grainflow_protocol.wire.link import payload_bytes
-from grainflow_protocol.wire.messages import Lack, State
+from grainflow_protocol.wire.messages import State, WaitReason
 from simulator.work import Tally, Work
 
 
@@ -94,7 +94,7 @@ def run_gang(client, work, *, may_break=False, cancel_after_s=1e9, **options):
     """The user gives up on a gang that is larger than the cluster, and on no other that waits."""
     call, began_s = client.gang(work, **options), client.world.now_s
     while not call.advance():
-        is_too_large = call.ledger.waiting and call.ledger.lack <= Lack.NEEDS
+        is_too_large = call.ledger.waiting and call.ledger.wait_reason <= WaitReason.NEEDS
         if is_too_large or client.world.now_s - began_s > cancel_after_s:
             call.cancel()
         yield max(0.01, (client.world.now_s - began_s) / 200)

@@ -28,10 +28,10 @@ class Activity:
             self.grains[-1] += grains
             return
         self._open_until_s = now_s + SPELL_S
-        if len(self.ends) >= limits.SPELLS_PER_WORKER:
+        if len(self.ends) >= limits.BUSY_INTERVALS:
             self.is_cut = True
             for column in (self.ends, self.busy, self.grains):
-                del column[: limits.SPELLS_PER_WORKER // 4]
+                del column[: limits.BUSY_INTERVALS // 4]
         self.ends.append(now_s)
         self.busy.append(busy_s)
         self.grains.append(grains)

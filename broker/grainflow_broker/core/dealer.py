@@ -168,7 +168,7 @@ class Dealer:
                 stop,
                 expected_s=0.0 if round.spec.collect else min(flight.work * seat.pace.seconds, 1e9),
                 result_bytes=result_bytes,
-                careful=bool(round.suspects) and start in round.suspects,
+                isolated=bool(round.suspects) and start in round.suspects,
                 hold=spec.reduces and job.holds_values and not spec.in_order and not spec.speculate,
             )
         )

@@ -106,7 +106,7 @@ class Gangs:
 
 def check_spec(spec: m.JobSpec) -> None:
     has_more = spec.in_order or spec.rounds or spec.state or spec.reduces or spec.speculate or spec.group
-    if has_more or spec.claim is None or spec.claim.exclusive or not spec.indexed:
+    if has_more or spec.requirements is None or spec.requirements.exclusive or not spec.indexed:
         raise ProtocolError("a gang is not a plain job")
 
 

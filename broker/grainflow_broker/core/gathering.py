@@ -12,7 +12,7 @@ from grainflow_broker.core import needs
 from grainflow_broker.core.jobs import Job, Seat
 from grainflow_broker.core.peers import Worker
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import GangSpec, Lack
+from grainflow_protocol.wire.messages import GangSpec, WaitReason
 
 # Fractions of `limits.TURN_S`.
 _CHOOSY = 0.1  # how long a gang waits for the devices that suit it best, before it takes any
@@ -27,20 +27,20 @@ class Gang:
     def __init__(self, job: Job, spec: GangSpec) -> None:
         self.job = job
         self.spec = spec
-        self.memory = job.spec.claim.memory if job.spec.claim else 0
+        self.memory = job.spec.requirements.memory if job.spec.requirements else 0
         self.speeds: dict[Worker, float] = {}
         self.ranks: list[Seat] = []  # chosen, and free of other jobs' grains
         self.started_s: float | None = None
         self.cards: dict[int, bytes] = {}
         self.relayed_bytes: list[int] = []  # by sender: what has not yet reached another rank's worker
 
-        self.waits_for = "", Lack.ROOM
+        self.waits_for = "", WaitReason.ROOM
         self.holding_since_s: float | None = None
         self.patience_s = limits.TURN_S
         self.stragglers: set[object] = set()  # devices whose grains outlasted its patience
 
-    def wait(self, reason: str, lack: Lack = Lack.ROOM) -> None:
-        self.waits_for, self.ranks, self.holding_since_s = (reason, lack), [], None
+    def wait(self, reason: str, wait_reason: WaitReason = WaitReason.ROOM) -> None:
+        self.waits_for, self.ranks, self.holding_since_s = (reason, wait_reason), [], None
 
     def room_in(self, seats: Iterable[Seat]) -> int:
         return sum(1 for _ in seats) if self.spec.oversubscribe else len(_devices(seats))
@@ -86,7 +86,7 @@ class Gathering:
         gang.wait(*self._why_too_large(gang, seats))
         return []
 
-    def _why_too_large(self, gang: Gang, seats: list[Seat]) -> tuple[str, Lack]:
+    def _why_too_large(self, gang: Gang, seats: list[Seat]) -> tuple[str, WaitReason]:
         job, size = gang.job, gang.spec.size
         unit = "workers" if gang.spec.oversubscribe else "devices"
         reason = f"the cluster has {gang.room_in(seats)} of the {size} {unit} that its gang needs"
@@ -95,8 +95,11 @@ class Gathering:
         fitting = {seat.worker for seat in seats}
         unfit = [worker for worker in self._workers.values() if worker.takes_work and worker not in fitting]
         if not unfit:
-            return reason, Lack.WORKERS
-        return f"{reason} ({needs.by_reason((worker.name, _why_unfit(job, worker)) for worker in unfit)})", Lack.NEEDS
+            return reason, WaitReason.WORKERS
+        return (
+            f"{reason} ({needs.by_reason((worker.name, _why_unfit(job, worker)) for worker in unfit)})",
+            WaitReason.NEEDS,
+        )
 
     def review(self, devices: Devices, exclusive: set[object], now_s: float) -> dict[object, Gang]:
         """Call after `line_up`. `exclusive` jobs are at work on some devices. Returns which gang holds each."""
@@ -107,7 +110,7 @@ class Gathering:
         promised: dict[object, Gang] = {}  # to gangs that are waiting
         self.ready = []
         for place, gang in enumerate(self._waiting()):
-            is_queued = gang.waits_for[0] and gang.waits_for[1] is Lack.ROOM
+            is_queued = gang.waits_for[0] and gang.waits_for[1] is WaitReason.ROOM
             if place >= _WATCHED and is_queued and len(held.keys() | promised.keys()) == len(devices):
                 gang.wait("gangs that came earlier have every device, or are waiting too")
             elif fitting := self._fitting_seats(gang):
@@ -160,10 +163,10 @@ class Gathering:
         """Returns the devices to hold, and sets the gang's ranks if it can start."""
         size, busy = gang.spec.size, self._busy
         kept, gang.ranks = gang.ranks, []
-        gang.waits_for = "", Lack.ROOM
+        gang.waits_for = "", WaitReason.ROOM
         gang.stragglers &= busy & _devices(free)
         if gang.room_in(seat for seat in free if seat.worker.device not in gang.stragglers) < size:
-            gang.waits_for = _why_busy(free, gang.stragglers), Lack.ROOM
+            gang.waits_for = _why_busy(free, gang.stragglers), WaitReason.ROOM
             return gang.stragglers
         gang.stragglers = set()
         seats = [seat for seat in free if seat.worker.device not in owed]
@@ -181,7 +184,7 @@ class Gathering:
         elif gang.room_in(idle) >= size:
             chosen = _choose(gang, idle, busy)
         else:
-            gang.waits_for = _why_busy(free, busy), Lack.ROOM
+            gang.waits_for = _why_busy(free, busy), WaitReason.ROOM
             if waited_s < gang.patience_s:
                 return _devices(seats)
             # Idle devices go back to work until the long grains have ended. The next try waits twice as long.
@@ -234,8 +237,8 @@ def _choose(gang: Gang, seats: list[Seat], busy: set[object]) -> list[Seat]:
 
 
 def _why_unfit(job: Job, worker: Worker) -> str:
-    claim, python = job.spec.claim, job.client.hello.python
-    failed = needs.unmet(claim, worker.hardware) if claim else []
+    requirements, python = job.spec.requirements, job.client.hello.python
+    failed = needs.unmet(requirements, worker.hardware) if requirements else []
     if worker.hello.python != python:
         failed.append(f"Python {worker.hello.python}, not {python}")
     return ", and ".join(failed) or f"memory {needs.size(worker.free_bytes)} free beside other programs"

@@ -7,7 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import JobSpec, Part, Report, Timeline, plain_text
+from grainflow_protocol.wire.messages import JobSpec, Report, Timeline, WorkerTotals, plain_text
 
 if TYPE_CHECKING:
     from grainflow_broker.core.jobs import Flight, Job, Round, Seat
@@ -18,7 +18,7 @@ _SEND_LAPS_S = 0.5
 _SEND_LAPS_COUNT = 256
 
 # A round's number, state, end, seconds, grains done, grains failed, and each worker's part.
-PastRound = tuple[int, str, float, float, int, int, dict[str, Part]]
+PastRound = tuple[int, str, float, float, int, int, dict[str, WorkerTotals]]
 
 
 class EndedJob(NamedTuple):
@@ -37,7 +37,7 @@ def note_report(seat: Seat, flight: Flight, report: Report, grains: int, busy_s:
     setup_s = times.setup_s + times.init_s
     worker.activity.note(now_s, busy_s + setup_s, grains)
     if (part := round.parts.get(worker.name)) is None:
-        part = round.parts[worker.name] = Part(flight.sent_s)
+        part = round.parts[worker.name] = WorkerTotals(flight.sent_s)
     part.last_s = now_s
     part.grains += grains
     part.busy_s += busy_s
@@ -46,9 +46,9 @@ def note_report(seat: Seat, flight: Flight, report: Report, grains: int, busy_s:
     part.setup_s += setup_s
     part.overlappable_s += times.overlappable_s
     part.link_s += now_s - flight.sent_s - report.age_s
-    if report.laps and round is seat.job.round:
-        round.laps.append((worker.name, worker.hello.id, now_s, report.laps))
-        if len(round.laps) >= _SEND_LAPS_COUNT or now_s - round.laps[0][2] > _SEND_LAPS_S:
+    if report.trace and round is seat.job.round:
+        round.trace.append((worker.name, worker.hello.id, now_s, report.trace))
+        if len(round.trace) >= _SEND_LAPS_COUNT or now_s - round.trace[0][2] > _SEND_LAPS_S:
             _send_laps(seat.job, round, now_s)
 
 
@@ -57,14 +57,14 @@ def note_failure(seat: Seat, flight: Flight, now_s: float) -> None:
     worker = seat.worker
     busy_s = now_s - worker.heard_s
     worker.activity.note(now_s, busy_s, 0)
-    part = flight.round.parts.setdefault(worker.name, Part(flight.sent_s))
+    part = flight.round.parts.setdefault(worker.name, WorkerTotals(flight.sent_s))
     part.last_s = now_s
     part.busy_s += busy_s
 
 
 def _send_laps(job: Job, round: Round, now_s: float) -> None:
-    job.client.send(Timeline(job.id, round.spec, round.started_s, now_s, round.laps))
-    round.laps = []
+    job.client.send(Timeline(job.id, round.spec, round.started_s, now_s, round.trace))
+    round.trace = []
 
 
 class History:

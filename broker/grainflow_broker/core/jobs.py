@@ -14,7 +14,17 @@ from grainflow_broker.core.paces import Pace
 from grainflow_broker.core.peers import Client, Peer, Worker
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload
-from grainflow_protocol.wire.messages import BlobKind, Cause, JobSpec, Open, Part, RoundSpec, State, Submit, Times
+from grainflow_protocol.wire.messages import (
+    BlobKind,
+    Cause,
+    JobSpec,
+    Open,
+    RoundSpec,
+    State,
+    Submit,
+    Times,
+    WorkerTotals,
+)
 from grainflow_protocol.wire.spans import Blocks, Span, SpanMap, Spans
 
 if TYPE_CHECKING:
@@ -52,8 +62,8 @@ class Round:
         self.setup_deaths = 0
 
         # For `history`.
-        self.parts: dict[str, Part] = {}
-        self.laps: list[tuple[str, int, float, bytes]] = []
+        self.parts: dict[str, WorkerTotals] = {}
+        self.trace: list[tuple[str, int, float, bytes]] = []
         self.failed_count = 0
         self.is_spoiled = False  # by a failure that is no single grain's
 
@@ -83,7 +93,7 @@ class Seat:
         self.is_too_small = False  # for the job's setup
 
         # For `placement`.
-        self.has_memory = job.spec.claim is None or not job.spec.claim.memory
+        self.has_memory = job.spec.requirements is None or not job.spec.requirements.memory
         self.asked_s: float | None = None  # since when it has had grains ready and no way to run them
         self.queued_s = 0.0  # when it asked for the memory that it has
         self.granted_s = 0.0  # when it got it, plus the time that it has since waited for a turn

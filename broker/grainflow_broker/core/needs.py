@@ -8,25 +8,25 @@ from collections.abc import Iterable
 from grainflow_broker.core.jobs import Job
 from grainflow_broker.core.peers import Worker
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Claim, Hardware, Lack
+from grainflow_protocol.wire.messages import Hardware, Requirements, WaitReason
 
 _NAMED = 5
 _REASONS = 12
 
 
-def unmet(claim: Claim, hardware: Hardware) -> list[str]:
+def unmet(requirements: Requirements, hardware: Hardware) -> list[str]:
     """Each need that the worker fails, as it reads after the worker's name."""
     failures = []
-    if claim.gpu and hardware.kind != "cuda":
+    if requirements.gpu and hardware.kind != "cuda":
         failures.append("no GPU")
-    if claim.memory > hardware.memory:
-        failures.append(f"memory {size(hardware.memory)}, not {size(claim.memory)}")
-    has, needs = hardware.compute_capability, claim.compute_capability
+    if requirements.memory > hardware.memory:
+        failures.append(f"memory {size(hardware.memory)}, not {size(requirements.memory)}")
+    has, needs = hardware.compute_capability, requirements.compute_capability
     if needs is not None and (has is None or has < needs):
         failures.append(f"compute_capability {_version(has) or 'unknown'}, not {_version(needs)}")
-    if claim.profile and not fnmatch.fnmatchcase(hardware.model.casefold(), claim.profile.casefold()):
-        failures.append(f"profile {hardware.model!r}, not {claim.profile!r}")
-    for key, value in claim.labels.items():
+    if requirements.profile and not fnmatch.fnmatchcase(hardware.model.casefold(), requirements.profile.casefold()):
+        failures.append(f"profile {hardware.model!r}, not {requirements.profile!r}")
+    for key, value in requirements.labels.items():
         if (own := hardware.labels.get(key)) != value:
             failures.append(f"no label {key}={value}" if own is None else f"label {key}={own}, not {value}")
     return failures
@@ -57,17 +57,19 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_NAMED]) + (f" and {len(listed) - _NAMED} more" if len(listed) > _NAMED else "")
 
 
-def why_no_seat(job: Job, connected: Iterable[Worker]) -> tuple[str, Lack]:
-    python, claim = job.client.hello.python, job.spec.claim
+def why_no_seat(job: Job, connected: Iterable[Worker]) -> tuple[str, WaitReason]:
+    python, requirements = job.client.hello.python, job.spec.requirements
     workers = [worker for worker in connected if job.spec.only in ("", worker.name)]
     others = [worker for worker in workers if worker.hello.python != python]
-    lacking = {worker: failed for worker in workers if claim and (failed := unmet(claim, worker.hardware))}
+    lacking = {
+        worker: failed for worker in workers if requirements and (failed := unmet(requirements, worker.hardware))
+    }
     if lacking:
         for worker in others:
             lacking.setdefault(worker, []).append(f"Python {worker.hello.python}, not {python}")
         reasons = by_reason((worker.name, ", and ".join(failed)) for worker, failed in lacking.items())
-        return f"no worker meets its needs ({reasons})", Lack.NEEDS
+        return f"no worker meets its needs ({reasons})", WaitReason.NEEDS
     if others:
         named = ", ".join(f"{worker.name} has {worker.hello.python}" for worker in others[:5])
-        return f"no worker has Python {python}, as this client does ({named})", Lack.WORKERS
-    return "no worker is connected", Lack.WORKERS
+        return f"no worker has Python {python}, as this client does ({named})", WaitReason.WORKERS
+    return "no worker is connected", WaitReason.WORKERS

@@ -109,6 +109,8 @@ class Worker(Peer):
             return 0.0
         silent_s = now_s - self.heard_s
         if silent_s > _LONG_SILENCE_S and not self.cancelled:  # a job with a limit rests for most of that time
-            claims = [seat.job.spec.claim for seat in self.seats.values() if seat.flights]
-            silent_s *= max((1.0 if claim is None else claim.limit for claim in claims), default=1.0)
+            claims = [seat.job.spec.requirements for seat in self.seats.values() if seat.flights]
+            silent_s *= max(
+                (1.0 if requirements is None else requirements.limit for requirements in claims), default=1.0
+            )
         return silent_s

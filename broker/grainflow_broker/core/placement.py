@@ -13,7 +13,7 @@ from grainflow_broker.core.gathering import Gang, Gathering
 from grainflow_broker.core.jobs import Job, Seat
 from grainflow_broker.core.peers import Worker
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import BlobKind, Claim, Lack, Reading, Recall, State, Warn
+from grainflow_protocol.wire.messages import BlobKind, Reading, Recall, Requirements, State, WaitReason, Warn
 
 _LEAST_TURN = 0.1  # of `limits.TURN_S`
 _SETTLED_S = 3.0  # by then an idle worker has freed its cached memory, and a reading has shown it
@@ -40,11 +40,11 @@ class Placement:
         self._turns: dict[object, _Turn] = {}  # by device
         self._reviewed_s = 0.0
 
-    def add(self, job: Job, claim: Claim) -> None:
+    def add(self, job: Job, requirements: Requirements) -> None:
         if job.spec.gang is not None:
             job.gang = Gang(job, job.spec.gang)
             self.gathering.gangs[job.gang] = None
-        if claim.exclusive or claim.memory or job.gang is not None:
+        if requirements.exclusive or requirements.memory or job.gang is not None:
             self._jobs.add(job)
             self.is_active = self.is_due = True
 
@@ -121,8 +121,8 @@ def _must_move(job: Job) -> bool:
 
 
 def _declared(seat: Seat) -> int:
-    claim = seat.job.spec.claim
-    return 0 if claim is None else claim.memory
+    requirements = seat.job.spec.requirements
+    return 0 if requirements is None else requirements.memory
 
 
 def declared_bytes(worker: Worker) -> int:
@@ -130,8 +130,8 @@ def declared_bytes(worker: Worker) -> int:
 
 
 def _party(seat: Seat) -> Job | None:
-    claim = seat.job.spec.claim
-    return seat.job if claim is not None and claim.exclusive else None
+    requirements = seat.job.spec.requirements
+    return seat.job if requirements is not None and requirements.exclusive else None
 
 
 def _idle_s(seat: Seat, since_s: float, now_s: float) -> float:
@@ -258,16 +258,16 @@ def note_reading(worker: Worker, reading: Reading, now_s: float) -> None:
         worker.free_bytes = free
 
 
-def why_closed(job: Job, seats: list[Seat]) -> tuple[str, Lack]:
+def why_closed(job: Job, seats: list[Seat]) -> tuple[str, WaitReason]:
     """Empty unless closed seats are all that keeps the job from running."""
     if job.gang is not None:
         return job.gang.waits_for
     closed = [seat for seat in seats if seat.waits_for]
     if not closed or job.round is None or not _has_grains_ready(job):
-        return "", Lack.ROOM
+        return "", WaitReason.ROOM
     if len(closed) < len(seats) and (job.round.flight_count or not any(seat.queue for seat in closed)):
-        return "", Lack.ROOM
+        return "", WaitReason.ROOM
     # Somebody else's exclusive job must not fail a job that is under way, or hide a worker from `on_each_worker`.
     is_paused = any(seat.has_memory and (seat.is_loaded or job.spec.only) for seat in closed)
     reasons = needs.by_reason((seat.worker.name, seat.waits_for) for seat in closed)
-    return f"no worker is free for it ({reasons})", Lack.TURN if is_paused else Lack.ROOM
+    return f"no worker is free for it ({reasons})", WaitReason.TURN if is_paused else WaitReason.ROOM

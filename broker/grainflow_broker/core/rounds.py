@@ -14,7 +14,7 @@ from grainflow_broker.core.peers import Client, Worker
 from grainflow_broker.core.supply import Supply, drop_stray_blocks
 from grainflow_protocol.errors import ProtocolError
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Close, Flush, Lack, RoundEnd, State, Stop, Submit, Waiting, Warn
+from grainflow_protocol.wire.messages import Close, Flush, RoundEnd, State, Stop, Submit, Waiting, WaitReason, Warn
 from grainflow_protocol.wire.spans import Spans
 
 _WORTH_ASKING = 32  # of more running jobs than this, one is sure to have a hungry seat
@@ -44,8 +44,8 @@ class Rounds:
 
     def open(self, job: Job) -> None:
         self.jobs[job.handle] = job.client.jobs[job.id] = job
-        if job.spec.claim is not None:
-            self.placement.add(job, job.spec.claim)
+        if job.spec.requirements is not None:
+            self.placement.add(job, job.spec.requirements)
         for worker in self._workers.values():
             self.seat(job, worker)
         if self._bench.verdicts:
@@ -63,7 +63,7 @@ class Rounds:
             worker.hello.python != client.hello.python
             or not worker.takes_work
             or job.spec.only not in ("", worker.name)
-            or (job.spec.claim is not None and needs.unmet(job.spec.claim, worker.hardware))
+            or (job.spec.requirements is not None and needs.unmet(job.spec.requirements, worker.hardware))
         ):
             return
         job.seats[worker] = worker.seats[job.handle] = Seat(
@@ -103,13 +103,15 @@ class Rounds:
             self._say_what_it_waits_for(job, False)
 
     def _say_what_it_waits_for(self, job: Job, has_workers: bool) -> None:
-        reason, lack = "", Lack.WORKERS
+        reason, wait_reason = "", WaitReason.WORKERS
         if not has_workers or self.placement.has_closed_seats:
             seats = [seat for seat in job.seats.values() if seat.worker.takes_work and not seat.is_benched]
-            reason, lack = placement.why_closed(job, seats) if seats else needs.why_no_seat(job, self._workers.values())
+            reason, wait_reason = (
+                placement.why_closed(job, seats) if seats else needs.why_no_seat(job, self._workers.values())
+            )
         if reason != job.waiting_for:
             job.waiting_for = reason
-            job.client.send(Waiting(job.id, reason, lack))
+            job.client.send(Waiting(job.id, reason, wait_reason))
 
     def submit(self, job: Job, submit: Submit, now_s: float) -> None:
         limit = limits.GRAINS if submit.total is None else submit.total

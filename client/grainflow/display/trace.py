@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from grainflow.engine.timeline import Entry
-from grainflow_protocol import laps
+from grainflow_protocol import trace
 from grainflow_protocol.wire.messages import RoundSpec
 
 Event = dict[str, Any]
-_Report = tuple[float, RoundSpec, list[laps.Lap]]  # when the broker had it, and what it told of
+_Report = tuple[float, RoundSpec, list[trace.TraceEvent]]  # when the broker had it, and what it told of
 
 _DRIFT = 1e-4  # seconds per second by which two hosts' clocks may part
 _JOB = 1  # the process that shows the rounds
@@ -52,40 +52,40 @@ def _on_our_clock(
         began_s, _ = rounds.get(message.round, (message.started_s + offset, 0))
         rounds[message.round] = began_s, message.sent_s + offset
         for worker, id, heard_s, data in message.reports:
-            if unpacked := laps.unpack(data):
+            if unpacked := trace.unpack(data):
                 reports[worker, id].append((heard_s + offset, message.round, unpacked))
     return rounds, reports
 
 
-def _lanes(reports: list[_Report]) -> dict[int, list[tuple[float, RoundSpec, laps.Lap]]]:
-    """Each lap, with what to add to its worker's clock. The quickest report nearby tells that best."""
-    offsets = [heard_s - max(lap.ended_s for lap in unpacked) for heard_s, _, unpacked in reports]
+def _lanes(reports: list[_Report]) -> dict[int, list[tuple[float, RoundSpec, trace.TraceEvent]]]:
+    """Each event, with what to add to its worker's clock. The quickest report nearby tells that best."""
+    offsets = [heard_s - max(event.ended_s for event in unpacked) for heard_s, _, unpacked in reports]
     for order in (range(len(reports)), range(len(reports))[::-1]):
         for before, at in itertools.pairwise(order):
             offsets[at] = min(offsets[at], offsets[before] + _DRIFT * abs(reports[at][0] - reports[before][0]))
     lanes = defaultdict(list)
     for offset, (_, round, unpacked) in zip(offsets, reports, strict=True):
-        for lap in unpacked:
-            lanes[lap.lane].append((offset, round, lap))
+        for event in unpacked:
+            lanes[event.lane].append((offset, round, event))
     return lanes
 
 
-def _lane_events(process: int, track: int, spans: list[tuple[float, RoundSpec, laps.Lap]]) -> Iterator[Event]:
-    for offset, round, lap in sorted(spans, key=lambda span: span[2].began_s):
+def _lane_events(process: int, track: int, spans: list[tuple[float, RoundSpec, trace.TraceEvent]]) -> Iterator[Event]:
+    for offset, round, event in sorted(spans, key=lambda span: span[2].began_s):
         details: dict[str, float] = {"round": round.number}
-        if lap.grains != laps.LOADING:
-            details |= {"first_grain": lap.start, "grains": lap.grains}
-            times = {"device_ms": lap.device_s, "transfer_ms": lap.transfer_s, "init_ms": lap.init_s}
+        if event.grains != trace.LOADING:
+            details |= {"first_grain": event.start, "grains": event.grains}
+            times = {"device_ms": event.device_s, "transfer_ms": event.transfer_s, "init_ms": event.init_s}
             details |= {key: float(f"{seconds * 1000:.3f}") for key, seconds in times.items()}
-        yield _span(process, track, _lap_name(lap), lap.began_s + offset, lap.ended_s + offset, details)
+        yield _span(process, track, _event_name(event), event.began_s + offset, event.ended_s + offset, details)
 
 
-def _lap_name(lap: laps.Lap) -> str:
-    if lap.grains == laps.LOADING:
+def _event_name(event: trace.TraceEvent) -> str:
+    if event.grains == trace.LOADING:
         return "load and setup"
-    if lap.grains > 1:
-        return f"grains {lap.start}-{lap.start + lap.grains - 1}"
-    return f"grain {lap.start}" if lap.grains else "unfinished"
+    if event.grains > 1:
+        return f"grains {event.start}-{event.start + event.grains - 1}"
+    return f"grain {event.start}" if event.grains else "unfinished"
 
 
 def _round_name(round: RoundSpec) -> str:

@@ -93,7 +93,7 @@ class Connection:
     def furnish(self, ledger: Ledger) -> None:
         """Call before `open`, and without the lock: it reads the user's files."""
         ledger.shelf = shelf = self.library.shelf()
-        ledger.spec = replace(ledger.spec, surroundings=shelf.surroundings)
+        ledger.spec = replace(ledger.spec, environment=shelf.environment)
 
     def open(self, ledger: Ledger, wait_s: float | None) -> None:
         self.check_open()
@@ -195,14 +195,12 @@ class Connection:
             return
         reason, since_s = ledger.waiting
         patience.waited_s += min(elapsed_s, now_s - since_s)
-        remedy = (
-            f"Start one{' that does' if ledger.lack is m.Lack.NEEDS else ''} with `grainflow worker {self.address}`"
-        )
-        if ledger.lack is m.Lack.WORKERS and ledger.remedy:
+        remedy = f"Start one{' that does' if ledger.wait_reason is m.WaitReason.NEEDS else ''} with `grainflow worker {self.address}`"
+        if ledger.wait_reason is m.WaitReason.WORKERS and ledger.remedy:
             remedy = ledger.remedy
-        elif ledger.lack >= m.Lack.ROOM:
+        elif ledger.wait_reason >= m.WaitReason.ROOM:
             remedy = f"`grainflow status {self.address}` lists the jobs"
-        limit_s = None if ledger.lack is m.Lack.TURN else patience.limit_s
+        limit_s = None if ledger.wait_reason is m.WaitReason.TURN else patience.limit_s
         if limit_s is not None and patience.waited_s >= limit_s:
             error = NoWorkers(f"{ledger.spec.name} waited {limit_s:g} s, and {reason}. {remedy}")
             ledger.fail(round, error, now_s)

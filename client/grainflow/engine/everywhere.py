@@ -17,7 +17,7 @@ from grainflow.options import Options
 from grainflow_protocol.errors import NoWorkers
 from grainflow_protocol.program import WithoutItem
 from grainflow_protocol.wire.dialer import PYTHON
-from grainflow_protocol.wire.messages import Lack
+from grainflow_protocol.wire.messages import WaitReason
 
 _AT_ONCE = 256
 _COMEBACK_S = 3.0  # a worker that is being restarted keeps its name
@@ -83,4 +83,4 @@ class EverywhereCall(Call):
 
 def _is_unfit(call: ListCall) -> bool:
     """A worker that lacks the job's `needs` is left out at once."""
-    return call.ledger.waiting is not None and call.ledger.lack is Lack.NEEDS
+    return call.ledger.waiting is not None and call.ledger.wait_reason is WaitReason.NEEDS

@@ -17,7 +17,7 @@ from grainflow_protocol import failures
 from grainflow_protocol.errors import GrainTimeout, LimitExceeded, NoWorkers, WorkerLost
 from grainflow_protocol.needs import Needs
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Cause, Failed, GangSpec, Lack, plain_text
+from grainflow_protocol.wire.messages import Cause, Failed, GangSpec, WaitReason, plain_text
 
 _EMBEDDED_WAIT_S = 10.0  # nobody else adds workers to an embedded cluster, but one may be restarting
 
@@ -29,9 +29,9 @@ def prepare_gang(function: Any, size: Any, args: tuple[Any, ...], given: GangOpt
     plain: Options = {"progress": False, "needs": Needs(), **options, "lanes": 1}
     submission = prepare("whole", function, range(size), None, plain)
     spec = submission.ledger.spec
-    assert spec.claim is not None
-    claim = replace(spec.claim, gpu=spec.claim.gpu or route == "nccl")
-    submission.ledger.spec = replace(spec, claim=claim, gang=GangSpec(size, route, oversubscribe))
+    assert spec.requirements is not None
+    requirements = replace(spec.requirements, gpu=spec.requirements.gpu or route == "nccl")
+    submission.ledger.spec = replace(spec, requirements=requirements, gang=GangSpec(size, route, oversubscribe))
     return submission, RoundLedger(freeze_arguments(args, {}))
 
 
@@ -56,12 +56,12 @@ class GangCall(ListCall):
 
     def _give_up_if_too_large(self) -> None:
         ledger, waiting, now_s = self.ledger, self.ledger.waiting, time.monotonic()
-        if waiting is None or ledger.lack > Lack.NEEDS:
+        if waiting is None or ledger.wait_reason > WaitReason.NEEDS:
             self._too_large_since_s = None
         elif self._too_large_since_s is None:
             self._too_large_since_s = now_s
         elif now_s - self._too_large_since_s >= _EMBEDDED_WAIT_S:
-            remedy = f". {ledger.remedy}" if ledger.lack is Lack.WORKERS else ""
+            remedy = f". {ledger.remedy}" if ledger.wait_reason is WaitReason.WORKERS else ""
             with self.connection:
                 ledger.fail(self.round, NoWorkers(f"{ledger.spec.name} cannot run, as {waiting[0]}{remedy}"), now_s)
 

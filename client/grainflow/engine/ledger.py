@@ -38,7 +38,7 @@ class Ledger:
         self.is_revoked = False
         self.timelines = Timelines() if spec.rounds else None
         self.waiting: tuple[str, float] | None = None  # for what, and since when
-        self.lack = m.Lack.WORKERS
+        self.wait_reason = m.WaitReason.WORKERS
         self.remedy = ""  # for a lack of workers, where the usual one does not suit
         self.wanted_items: Span | None = None  # a pull that only the caller's thread can answer
         self.send: Callable[[m.Message, Payload], None] = lambda message, payload: None
@@ -191,7 +191,7 @@ class Ledger:
             except GrainflowError as error:
                 self.fail(round, error, now_s)
         elif isinstance(message, m.Waiting):
-            self.lack = message.lack
+            self.wait_reason = message.wait_reason
             since_s = self.waiting[1] if self.waiting else now_s
             self.waiting = (message.reason, since_s) if message.reason else None
 

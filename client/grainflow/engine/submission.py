@@ -22,7 +22,7 @@ from grainflow_protocol.payloads import Access, Frozen
 from grainflow_protocol.program import Program
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.dialer import new_id
-from grainflow_protocol.wire.messages import Claim, JobSpec, State, plain_text
+from grainflow_protocol.wire.messages import JobSpec, Requirements, State, plain_text
 
 Kind = Literal["whole", "stream", "rounds"]
 _PLACING = frozenset({"needs", "weight", "limit", "exclusive"})
@@ -102,7 +102,7 @@ class Request(NamedTuple):
             speculate=options.get("speculate", False),
             group=options.get("vectorize") or 0,
             max_errors=most_errors or 0,
-            claim=None if _PLACING.isdisjoint(options) else _claim(options),
+            requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
         )
         # A stream raises an error when its reader gets there, as a loop would.
         tolerated = options.get("max_errors") if returns_errors else None if kind == "stream" else 0
@@ -115,9 +115,9 @@ def lanes_of(options: Options) -> int:
     return options.get("lanes") or int("setup" in options)
 
 
-def _claim(options: Options) -> Claim:
+def _requirements(options: Options) -> Requirements:
     needs = options.get("needs") or Needs()
-    return Claim(
+    return Requirements(
         gpu=needs.gpu,
         memory=needs.memory,
         compute_capability=needs.compute_capability,

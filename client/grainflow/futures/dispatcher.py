@@ -302,11 +302,11 @@ class _Stream(StreamCall):
 
     def _has_old_files(self) -> bool:
         """A job keeps the modules and uploads that it began with, so an edit needs a new one."""
-        shelf, now = self.ledger.shelf, self.connection.library.shelf().surroundings
+        shelf, now = self.ledger.shelf, self.connection.library.shelf().environment
         assert shelf is not None
-        if now == shelf.surroundings:
+        if now == shelf.environment:
             return False
-        if msgspec.structs.replace(now, versions=shelf.surroundings.versions) != shelf.surroundings:
+        if msgspec.structs.replace(now, versions=shelf.environment.versions) != shelf.environment:
             return True
         # Modules that this job was the first to fetch are not among those that it began with.
         with self.connection:

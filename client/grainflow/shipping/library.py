@@ -16,7 +16,7 @@ from grainflow.shipping.modules import Catalogue
 from grainflow_protocol import broadcast
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
-from grainflow_protocol.wire.messages import MODULE_KEY, Asset, Surroundings, Want, plain_text
+from grainflow_protocol.wire.messages import MODULE_KEY, Asset, JobEnvironment, Want, plain_text
 
 
 class Library:
@@ -75,7 +75,7 @@ class Library:
                 if all(os.path.abspath(name) == path and os.path.exists(path) for name, (path, _) in uploads.items()):
                     uploads = {}  # they are where grains will look
             uploaded = {name: _read_upload(PurePath(name).name, *source) for name, source in uploads.items()}
-            surroundings = Surroundings(
+            environment = JobEnvironment(
                 self._client,
                 self._catalogue.text(),
                 {name: archive.digest for name, archive in modules.items()},
@@ -83,7 +83,7 @@ class Library:
                 folder,
                 _log_levels(),
             )
-        return Shelf(self, surroundings, modules, list(uploaded.values()))
+        return Shelf(self, environment, modules, list(uploaded.values()))
 
 
 def _log_levels() -> dict[str, int]:
@@ -114,9 +114,9 @@ class Shelf:
     """One job's versions. They never change, so a worker that joins late gets the same as the others."""
 
     def __init__(
-        self, library: Library, surroundings: Surroundings, modules: dict[str, Archive], uploads: list[Archive]
+        self, library: Library, environment: JobEnvironment, modules: dict[str, Archive], uploads: list[Archive]
     ) -> None:
-        self.surroundings = surroundings
+        self.environment = environment
         self._library = library
         self._modules = modules
         self._uploads = uploads
@@ -127,7 +127,7 @@ class Shelf:
             name = key.removeprefix(MODULE_KEY)
             try:
                 archive = self._modules.get(name) or (
-                    self._library.module(name) if self.surroundings.has_module(name) else None
+                    self._library.module(name) if self.environment.has_module(name) else None
                 )
             except (OSError, GrainflowError) as error:
                 return Asset(want.job, key, refusal=plain_text(str(error), 2000)), NO_PAYLOAD

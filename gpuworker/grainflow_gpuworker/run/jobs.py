@@ -52,7 +52,9 @@ class LoadedJob:
         self.lines_left = float(limits.OUTPUT_LINES_AT_ONCE)
         self.printed_s = self.complain_at_s = 0.0
         self.stopped_serial = -1
-        self.weight, self.limit = (1.0, 1.0) if spec.claim is None else (spec.claim.weight, spec.claim.limit)
+        self.weight, self.limit = (
+            (1.0, 1.0) if spec.requirements is None else (spec.requirements.weight, spec.requirements.limit)
+        )
         self.charged_s = 0.0  # its time on the device, over its weight
         self.rests_until_s = 0.0  # by when its limit will have paid for the time that it has had
 
@@ -114,7 +116,7 @@ class Task:
         self.unsent_bytes = 0
         self.times = Times()
         self.state_bytes = 0
-        self.laps = b""
+        self.trace = b""
 
     def grain_s(self) -> float:
         """How long its next grain should take, or 0 if nobody knows."""

@@ -212,7 +212,7 @@ class Runner:
         if job.program.reduce is not None and not task.batch.round.collect:
             piece.partial = SliceFold(job.program.reduce, spec.reproducible)
         piece.source = iter(items)
-        is_tiny = 0 < job.pace_s < _TINY_S and not (task.batch.careful or spec.timeout_s)
+        is_tiny = 0 < job.pace_s < _TINY_S and not (task.batch.isolated or spec.timeout_s)
         if spec.group:
             self._run_groups(piece, function, args, kwargs)
         elif is_tiny and (piece.partial is None or job.leaves_are_atoms):
@@ -242,7 +242,7 @@ class Runner:
     def _run_watched(self, piece: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notes each grain on the shared page, and stops on time."""
         job, notes, partial, keep = piece.task.job, self.notes, piece.partial, piece.results.append
-        is_strict = bool(job.spec.timeout_s or piece.task.batch.careful)
+        is_strict = bool(job.spec.timeout_s or piece.task.batch.isolated)
         clock = time.perf_counter
         until_s = clock() + (SLICE_S if piece.long_s else 1.5 * SLICE_S)
         notes[COUNT] = 1
@@ -278,7 +278,7 @@ class Runner:
         return now_s - piece.began_s < piece.long_s
 
     def _run_groups(self, piece: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        size = 1 if piece.task.batch.careful else piece.task.job.spec.group
+        size = 1 if piece.task.batch.isolated else piece.task.job.spec.group
         until_s = time.perf_counter() + 1.5 * SLICE_S
         assert piece.source is not None
         while items := list(itertools.islice(piece.source, size - piece.index % size)):

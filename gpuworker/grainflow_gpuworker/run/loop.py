@@ -28,7 +28,7 @@ from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.turns import Turns
 from grainflow_gpuworker.run.workspaces import Workspaces
-from grainflow_protocol import current, laps
+from grainflow_protocol import current, trace
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire import heap
 from grainflow_protocol.wire import messages as m
@@ -185,7 +185,7 @@ class Worker:
             self._dialer.send(m.Loading(job.handle, has_ended=True))
         self._send_output()
         if job.spec.rounds:
-            task.laps += laps.pack(0, 0, laps.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
+            task.trace += trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
         self._turns.loading = None
         if failure is not None and not job.is_closed:
             self._reporter.fail_loading(task, *failure, clock())
@@ -234,7 +234,7 @@ class Worker:
             self._turns.charge(now_s := clock())
             began_s = now_s - piece.busy_s if piece.may_overlap else piece.began_s
             times = began_s, now_s, piece.device_s, piece.transfer_s, piece.init_s
-            piece.task.laps += laps.pack(lane, piece.start, len(piece.results), *times)
+            piece.task.trace += trace.pack(lane, piece.start, len(piece.results), *times)
         self._reporter.finish(piece, runner, clock)
 
     def _finish_slices(self, thread: ResultThread) -> NoReturn:

@@ -14,7 +14,7 @@ from typing import Any
 
 from grainflow_gpuworker.host.cache import Hold
 from grainflow_protocol import archives
-from grainflow_protocol.wire.messages import Surroundings
+from grainflow_protocol.wire.messages import JobEnvironment
 
 
 class Namespace:
@@ -24,10 +24,10 @@ class Namespace:
         self._names: set[str] = set()
         self._set_aside: dict[str, ModuleType] = {}
 
-    def admits(self, surroundings: Surroundings) -> bool:
-        if any(self.versions.get(name, digest) != digest for name, digest in surroundings.versions.items()):
+    def admits(self, environment: JobEnvironment) -> bool:
+        if any(self.versions.get(name, digest) != digest for name, digest in environment.versions.items()):
             return False
-        return all(name in surroundings.versions or surroundings.has_module(name) for name in self.folders)
+        return all(name in environment.versions or environment.has_module(name) for name in self.folders)
 
     def add(self, name: str, folder: Hold) -> None:
         self.folders[name] = folder

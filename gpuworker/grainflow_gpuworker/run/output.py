@@ -45,7 +45,7 @@ class Output:
         if self._handler not in logging.root.handlers:  # an earlier job called `basicConfig(force=True)`
             logging.root.handlers = [self._handler]
             self._levels = {}
-        if (levels := job.spec.surroundings.log_levels) != self._levels:
+        if (levels := job.spec.environment.log_levels) != self._levels:
             for name, level in (dict.fromkeys(self._levels, logging.NOTSET) | levels).items():
                 logging.getLogger(name).setLevel(level)
             self._levels = levels

@@ -255,7 +255,7 @@ class Reporter:
         report = Report(task.job.handle, task.batch.batch, task.ran, task.returned, task.delivered, task.times)
         report.age_s, report.stuck = now_s - task.arrived_s, stuck
         report.value_bytes, report.state_bytes = node_bytes, task.state_bytes
-        report.laps = task.laps
+        report.trace = task.trace
         self._send(report, task.parts)
         task.reported_s = self._reported_s = now_s
         task.clear_report()

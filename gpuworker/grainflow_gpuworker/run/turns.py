@@ -85,12 +85,12 @@ class Turns:
         if self.running and sum(piece.await_device is None for piece in self.running) >= job.lanes:
             return None
         # Loading and crash suspects run alone, on the main thread.
-        if job.program is None or task.batch.careful:
+        if job.program is None or task.batch.isolated:
             return None if lane or self.running else task
         if not self.running:
             return task
         first = self.running[0]
-        if first.task.batch.careful or first.task.batch.round != task.batch.round or self._runs_alone(first, now_s):
+        if first.task.batch.isolated or first.task.batch.round != task.batch.round or self._runs_alone(first, now_s):
             return None
         return task
 
@@ -144,7 +144,7 @@ class Turns:
     def _may_overlap(self, task: Task, count: int) -> bool:
         job = task.job
         # A timeout, a suspect and a rank each need to know which grain the device is running.
-        if job.lanes > 1 or job.is_staged or job.spec.timeout_s or job.spec.gang or task.batch.careful:
+        if job.lanes > 1 or job.is_staged or job.spec.timeout_s or job.spec.gang or task.batch.isolated:
             return False
         return not job.was_short_of_memory and (job.pace_s * count > _WORTH_OVERLAP_S or job.next_task() is not None)
 

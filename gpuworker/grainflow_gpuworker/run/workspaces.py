@@ -53,12 +53,12 @@ class Workspaces:
 
     def of(self, job: LoadedJob) -> Workspace:
         if job.workspace is None:
-            surroundings = job.spec.surroundings
-            workspace = self._latest.get(surroundings.client)
-            if workspace is None or not workspace.namespace.admits(surroundings):
-                workspace = self._latest[surroundings.client] = Workspace(SharedValues(self._cache, self._shared_bytes))
+            environment = job.spec.environment
+            workspace = self._latest.get(environment.client)
+            if workspace is None or not workspace.namespace.admits(environment):
+                workspace = self._latest[environment.client] = Workspace(SharedValues(self._cache, self._shared_bytes))
                 self._all.add(workspace)
-            workspace.namespace.versions |= surroundings.versions
+            workspace.namespace.versions |= environment.versions
             job.workspace = workspace
         return job.workspace
 
@@ -68,7 +68,7 @@ class Workspaces:
             self.job = job
             self._install(self.of(job))
             with contextlib.suppress(OSError):
-                os.chdir(job.folder or job.spec.surroundings.folder or self._home)
+                os.chdir(job.folder or job.spec.environment.folder or self._home)
 
     def _install(self, workspace: Workspace | None) -> None:
         if workspace is not self._installed:
@@ -108,7 +108,7 @@ class Workspaces:
 
     def lay_out_uploads(self, job: LoadedJob) -> None:
         """Make a working folder, and go there. It holds copies, so that what a grain writes reaches no other client."""
-        if not (uploads := job.spec.surroundings.uploads) or job.folder:
+        if not (uploads := job.spec.environment.uploads) or job.folder:
             return
 
         def copy(folder: str) -> None:
@@ -116,7 +116,7 @@ class Workspaces:
                 with contextlib.closing(self._files(job, digest)) as source:
                     shutil.copytree(source.path, os.path.dirname(archives.inside(folder, name)), dirs_exist_ok=True)
 
-        key = repr((job.spec.surroundings.client, uploads)).encode()
+        key = repr((job.spec.environment.client, uploads)).encode()
         job.holds = [self._cache.get(broadcast.digest_of([key]), copy)]
         job.folder = job.holds[0].path
         os.chdir(job.folder)
@@ -132,7 +132,7 @@ class Workspaces:
             return None
         namespace = job.workspace.namespace
         if name not in namespace.folders:
-            if not may_fetch or not job.spec.surroundings.has_module(name):
+            if not may_fetch or not job.spec.environment.has_module(name):
                 return None
             try:
                 digest = namespace.versions.get(name) or self._fetcher.fetch(job.handle, MODULE_KEY + name)[0].digest

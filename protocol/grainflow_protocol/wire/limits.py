@@ -17,7 +17,7 @@ TRANSFERS_PER_LINK = 4096
 BLOCK_BYTES = 64 * KIB
 PULL_BYTES = 16 * MIB
 SENT_WITH_REQUEST_BYTES = 256 * KIB
-BROKER_CACHE_BYTES = 256 * MIB
+BROKER_CACHE_BYTES = 256 * MIB  # of programs, arguments and items
 WORKER_ITEM_BYTES = 1 * GIB  # of one job's items, kept by a worker between rounds
 
 # Results
@@ -48,10 +48,11 @@ RELAY_FRAME_BYTES = 256  # charged for each frame on top of its size
 # Monitoring
 ENDED_JOBS = 32
 PAST_ROUNDS = 120  # of each job
-SPELLS_PER_WORKER = 2048
+BUSY_INTERVALS = 2048  # of each worker
 TRACE_BYTES = 16 * MIB  # of one job's timeline, kept by its client
 
 # Code, files and broadcast values
+BROKER_ASSET_BYTES = 256 * MIB
 HOST_CACHE_BYTES = 4 * GIB
 PACKAGE_DATA_BYTES = 16 * MIB  # of the files in a package that are not Python
 SHIPPED_FILES = 50_000  # in one package or upload

@@ -81,6 +81,10 @@ class Hardware(Struct, array_like=True, frozen=True):
     labels: Labels = {}
     function_lanes: Lanes = 0  # for plain functions, where `lanes` is for `Grain` classes; 0: the same
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
     def lanes_for(self, spec: JobSpec) -> int:
         """How many of a job's grains run at once here. Under a `timeout`, other lanes would use up a grain's time."""
         is_staged = spec.state is not State.NONE and not spec.timeout_s
@@ -145,7 +149,7 @@ class State(enum.IntEnum):
     CARRIED = 2
 
 
-class Surroundings(Struct, array_like=True, frozen=True):
+class JobEnvironment(Struct, array_like=True, frozen=True):
     """What a job's code finds around it, as on its client. The broker only passes this on."""
 
     client: Id = 0
@@ -159,7 +163,7 @@ class Surroundings(Struct, array_like=True, frozen=True):
         return f" {name} " in self.importable
 
 
-class Claim(Struct, array_like=True, frozen=True):
+class Requirements(Struct, array_like=True, frozen=True):
     """What a job needs of a worker, as in `Needs`, and how it shares one."""
 
     gpu: bool = False
@@ -199,8 +203,8 @@ class JobSpec(Struct, array_like=True, frozen=True):
     max_errors: Count = 0  # a round with more failed grains is shown as failed; its client is who stops it
     group: Annotated[int, Meta(ge=0, le=limits.VECTORIZE)] = 0  # grains per call, in aligned ranges; 0: no lists
     only: Name = ""  # the one worker that may run it
-    surroundings: Surroundings = Surroundings()
-    claim: Claim | None = None
+    environment: JobEnvironment = JobEnvironment()
+    requirements: Requirements | None = None
     gang: GangSpec | None = None  # each grain is a rank
 
     @property
@@ -351,7 +355,7 @@ class Failed(JobMessage):
     text: str = ""
 
 
-class Lack(enum.IntEnum):
+class WaitReason(enum.IntEnum):
     WORKERS = 0
     NEEDS = 1  # there are workers, and none fits
     ROOM = 2  # some fit, and are taken
@@ -360,7 +364,7 @@ class Lack(enum.IntEnum):
 
 class Waiting(JobMessage):
     reason: str  # empty once the job has a worker again
-    lack: Lack = Lack.WORKERS
+    wait_reason: WaitReason = WaitReason.WORKERS
 
 
 class Warn(Message):
@@ -388,7 +392,7 @@ class Times(Struct, array_like=True):
         self.swapped_bytes = min(self.swapped_bytes + other.swapped_bytes, (1 << 63) - 1)
 
 
-class Part(Struct, array_like=True, gc=False):
+class WorkerTotals(Struct, array_like=True, gc=False):
     """What one worker did in a round. The first two are moments on the broker's clock, and the rest are sums."""
 
     first_s: float  # its first batch was sent
@@ -408,7 +412,7 @@ class Timeline(JobMessage):
     round: RoundSpec
     started_s: float
     sent_s: float
-    reports: list[tuple[Name, Id, float, bytes]]  # the worker's name and id, when its report came, and its laps
+    reports: list[tuple[Name, Id, float, bytes]]  # the worker's name and id, when its report came, and its trace
 
 
 class Revoked(JobMessage):
@@ -420,7 +424,7 @@ class RoundEnd(JobMessage):
     shares: dict[str, float]
     moved: Count
     times: Times
-    parts: dict[str, Part] = {}
+    parts: dict[str, WorkerTotals] = {}
     state_bytes: Count = 0  # of one grain
     can_snapshot: bool = True
 
@@ -435,7 +439,7 @@ class Batch(JobMessage):
     stop: Index
     expected_s: Seconds  # 0 if unknown
     result_bytes: Count  # past this, give the rest back
-    careful: bool = False  # a crash suspect: one grain at a time, on one lane
+    isolated: bool = False  # a crash suspect: one grain at a time, on one lane
     hold: bool = False  # a large partial reduction may wait for `Flush`
 
 
@@ -481,7 +485,7 @@ class Report(JobMessage):
     stuck: bool = False  # a grain is running far longer than expected
     value_bytes: Count = 0  # of one node of a reduction
     state_bytes: Count = 0  # of one grain
-    laps: bytes = b""  # as `laps.pack` makes them
+    trace: bytes = b""  # as `trace.pack` makes them
 
 
 class Loading(JobMessage):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 LOADING = -1  # in place of a count of grains
 
 
-class Lap(NamedTuple):
+class TraceEvent(NamedTuple):
     lane: int
     start: int
     grains: int
@@ -23,6 +23,8 @@ _FORMAT = struct.Struct("<Bqiddfff")
 pack = _FORMAT.pack
 
 
-def unpack(data: bytes) -> list[Lap]:
+def unpack(data: bytes) -> list[TraceEvent]:
     whole = data[: len(data) - len(data) % _FORMAT.size]
-    return [lap for lap in map(Lap._make, _FORMAT.iter_unpack(whole)) if all(abs(s) < 1e12 for s in lap[3:])]
+    return [
+        event for event in map(TraceEvent._make, _FORMAT.iter_unpack(whole)) if all(abs(s) < 1e12 for s in event[3:])
+    ]
