@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the clusters and the simulator
+sys.path += [str(Path(__file__).parents[1] / name) for name in ("tests", "tests/support")]  # simulator, clusters
 
 from clusters import TOKEN, TcpCluster
 

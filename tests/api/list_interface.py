@@ -2,7 +2,7 @@
 
 To write released_interface.json, run it in an environment that has grainflow 0.1.0, never the code under test:
 
-    PYTHONPATH=tests RELEASE/.venv/bin/python tests/api/list_interface.py
+    PYTHONPATH=tests/support RELEASE/.venv/bin/python tests/api/list_interface.py
 
 A listing maps each subject to its facts. An addition only adds subjects and facts, so one listing can be checked
 against another. The exception is a fact that starts with "requires", which an addition must not bring.

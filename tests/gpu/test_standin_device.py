@@ -646,6 +646,6 @@ from standin_device import kernels, nvrtc
 assert nvrtc.compile_cubin("#include <cupy/complex.cuh>\\n" + kernels.SOURCE).startswith(b"\\x7fELF")
 nvrtc.compile_cubin("__global__ void broken() { undeclared; }", arch="sm_80")
 """
-    tests = os.path.dirname(__file__)
+    tests = os.path.dirname(os.path.dirname(__file__))
     process = subprocess.run([sys.executable, "-c", script], cwd=tests, capture_output=True, text=True)
     assert 'CompileError: kernel.cu(1): error: identifier "undeclared" is undefined' in process.stderr

@@ -20,7 +20,7 @@ LANES = 4
 @contextlib.contextmanager
 def fresh_worker(folder, **variables):
     environment = standin_environment(folder, cards=[Card(memory=128 * MIB)]) | variables
-    environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent / "standin_torch")
+    environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1] / "support" / "standin_torch")
     with TcpCluster(folder, **environment) as cluster:
         cluster.start_broker()
         cluster.start_worker("gpu", "--memory", "64m", device="cuda")

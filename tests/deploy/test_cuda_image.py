@@ -9,7 +9,7 @@ import yaml
 from grainflow_gpuworker.host.reinstall import torch_requirement
 from grainflow_gpuworker.host.remedies import IMAGE_VARIABLE
 
-COMPOSE = Path(__file__).parent.parent / "compose"
+COMPOSE = Path(__file__).parents[2] / "compose"
 STAGE = (COMPOSE / "Dockerfile").read_text().partition(" AS cuda\n")[2]
 
 

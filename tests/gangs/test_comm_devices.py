@@ -17,7 +17,7 @@ from thread_gangs import run
 
 MIB = 1 << 20
 SMALL, LARGE = 100, 700_000  # of float32: one goes whole, and the other in chunks or by NCCL
-HEAT = str(Path(__file__).parents[1] / "examples" / "heat.py")
+HEAT = str(Path(__file__).parents[2] / "examples" / "heat.py")
 ON_GPUS = gf.Needs(gpu=True)
 every_route = pytest.mark.parametrize("route", ["staged", "nccl"])
 

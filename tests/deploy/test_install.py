@@ -15,7 +15,7 @@ from scripts import script_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PACKAGES = {"grainflow", "grainflow_broker", "grainflow_gpuworker", "grainflow_protocol"}
 
 

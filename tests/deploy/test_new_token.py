@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it is a shell s
 
 @pytest.fixture
 def new_token(tmp_path):
-    script = shutil.copy(Path(__file__).parent.parent / "compose/new-token", tmp_path)
+    script = shutil.copy(Path(__file__).parents[2] / "compose/new-token", tmp_path)
     return lambda *arguments, given=b"": subprocess.run([script, *arguments], input=given, umask=0o077).returncode
 
 

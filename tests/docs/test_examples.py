@@ -20,7 +20,7 @@ from PIL import ExifTags, Image, ImageFilter
 import standin_device
 from cuda_clusters import gpu_cluster, standin_cluster
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 KERNELS = {
     name: source

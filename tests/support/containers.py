@@ -14,7 +14,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DEBIAN_RELEASES = {(3, 11): "bookworm", (3, 13): "trixie"}  # workers need the client's Python
 
 # The packages are only unpacked, which is twice as fast. This does what their scripts would have.

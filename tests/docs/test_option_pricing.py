@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-
 from test_examples import cpu_address, gpu_address, numbers, place, refusal, run, standin_address  # noqa: F401
 
 # ruff: noqa: F811

@@ -5,10 +5,10 @@ import importlib.util
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from test_examples import cpu_address, gpu_address, place, refusal, run, standin_address  # noqa: F401
 
 import grainflow as gf
 from gpu_report import has_gpu_runtime
-from test_examples import cpu_address, gpu_address, place, refusal, run, standin_address  # noqa: F401
 
 # ruff: noqa: F811
 needs_model = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs the group `embedding`")

@@ -9,7 +9,7 @@ from kubernetes_validate import utils as schemas
 
 from grainflow_protocol.settings import host_and_port, parse_address
 
-SERVICE, BROKER, WORKER = yaml.safe_load_all((Path(__file__).parent.parent / "compose/kubernetes.yaml").read_text())
+SERVICE, BROKER, WORKER = yaml.safe_load_all((Path(__file__).parents[2] / "compose/kubernetes.yaml").read_text())
 
 
 @pytest.mark.parametrize("resource", [SERVICE, BROKER, WORKER], ids=["service", "broker", "worker"])

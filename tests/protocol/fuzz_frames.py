@@ -1,6 +1,6 @@
 """Fuzzes the broker's decoder and scheduler with raw frames. It needs atheris, which the project does not install.
 
-python tests/fuzz_frames.py -max_total_time=120
+PYTHONPATH=tests/support python tests/protocol/fuzz_frames.py -max_total_time=120
 """
 
 import logging

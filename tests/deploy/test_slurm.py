@@ -15,7 +15,7 @@ from standin_device import Card
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "compose/slurm.sbatch"
 PI = [sys.executable, ROOT / "examples/pi.py", "--grains", "50"]
 ON_THE_CPU = {"SBATCH_GRES": "none", "GRAINFLOW_DEVICE": "cpu", "GRAINFLOW_PROCS": "1"}

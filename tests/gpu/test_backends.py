@@ -79,7 +79,9 @@ def runners(tmp_path_factory):
                 slot = find_slots("cuda")[0]
             except DeviceError as error:
                 pytest.skip(str(error).partition(".")[0])
-        command = [sys.executable, __file__, msgspec.json.encode(slot)]
+        # The checks run in a process of their own, which needs the test support on its path.
+        launch = f"import runpy, sys; sys.path += {sys.path}; runpy.run_path({__file__!r}, run_name='__main__')"
+        command = [sys.executable, "-c", launch, msgspec.json.encode(slot)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         process = stack.enter_context(subprocess.Popen(command, env=os.environ | slot.environment, **pipes))
         stack.callback(process.kill)

@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("uv"), reason="uv is not on PATH"),
 ]
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LIBRARIES = {13: set(CUDA_13_LIBRARIES), 12: {f"{name}-cu12" for name in CUDA_13_LIBRARIES}}
 # An older pip downloads every wheel that it has chosen, even in a dry run.
 PIP = ["uv", "tool", "run", "--python", sys.executable, "--from", "pip>=25.3", "pip"]
