@@ -29,7 +29,7 @@ with gf.Client() as client:
         assert client.map_reduce(grain, range(600), gf.add, checkpoint=journal) == sum(range(600))
 """
 # Grains of 10 ms travel ten to a batch. This gives no-ops a journal in as many pieces, without the hours.
-SMALL_BATCHES = "from grainflow_broker.core import batches; batches._MOST_GRAINS = 10"
+SMALL_BATCHES = "from grainflow_broker.core.balance import batches; batches._MOST_GRAINS = 10"
 
 
 @contextlib.contextmanager

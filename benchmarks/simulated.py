@@ -22,7 +22,7 @@ def large_cluster():
     for count, dearer in ((1_000_000, 10), (10_000_000, 1)):  # rounds of the same length
         world = cases.cluster([pace * dearer for pace in paces])
         (outcome,) = cases.play(world, Work(count, stride=64 // dearer), 1)
-        costs_s.append(world.broker.cpu_s / world.broker.scheduler.dealer.batch_count)
+        costs_s.append(world.broker.cpu_s / world.broker.scheduler.dispatcher.batch_count)
     report("1,000 workers, 10,000,000 grains: round 1", f"{outcome.ratio:.3f}", 1.03, outcome.ratio <= 1.03)
     figure = (
         f"{costs_s[1] * 1e6:.0f} µs, and {costs_s[0] * 1e6:.0f} µs with a tenth of the grains, each ten times as long"

@@ -1,4 +1,4 @@
-"""The broker's shell: one ROUTER socket on an asyncio loop, around the scheduler."""
+"""The broker's I/O: one ROUTER socket on an asyncio loop, around the scheduler."""
 
 from __future__ import annotations
 
@@ -48,14 +48,14 @@ class Server:
         # Copying and encryption run on libzmq's I/O threads, each link on one of them.
         threads = min(os.cpu_count() or 1, 8)
         self._context: zmq.Context[sockets.Socket] = zmq.Context(threads)
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.linger = 0
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.linger = 0
         self._router = router = sockets.open_socket(self._context, zmq.ROUTER, address, silence_s)
         router.router_mandatory = True
         router.backlog = 1024
         if keys is not None:
             # With no handler, CURVE would admit anyone who knows the broker's public key.
-            self._doorman.bind("inproc://zeromq.zap.01")
+            self._authenticator.bind("inproc://zeromq.zap.01")
             router.zap_domain = b"grainflow"
             router.setsockopt(_ZAP_ENFORCE_DOMAIN, 1)
             router.curve_server = True
@@ -87,7 +87,7 @@ class Server:
 
     async def serve_until(self, stop: asyncio.Event) -> None:
         self._loop = loop = asyncio.get_running_loop()
-        readers = {self._router: self._serve, self._monitor: self._on_monitor, self._doorman: self._on_knock}
+        readers = {self._router: self._serve, self._monitor: self._on_monitor, self._authenticator: self._authenticate}
         for socket, reader in readers.items():
             loop.add_reader(socket.fileno(), reader)
             reader()
@@ -103,17 +103,17 @@ class Server:
 
     def close(self) -> None:
         sockets.close(self._router, self._monitor)
-        self._doorman.close()
+        self._authenticator.close()
         self._context.term()
 
-    def _on_knock(self) -> None:
-        while sockets.is_readable(self._doorman):
-            version, request, _, origin, _, mechanism, *credentials = self._doorman.recv_multipart()
+    def _authenticate(self) -> None:
+        while sockets.is_readable(self._authenticator):
+            version, request, _, origin, _, mechanism, *credentials = self._authenticator.recv_multipart()
             assert self._keys is not None
             admitted = mechanism == b"CURVE" and credentials == [z85.decode(self._keys.peer_public)]
             if not admitted:
                 log.warning("refused a connection from %s: wrong token", origin.decode(errors="replace"))
-            self._doorman.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+            self._authenticator.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
 
     def _on_monitor(self) -> None:
         # Only a hint: descriptors are reused at once, and the router may not know yet.
@@ -124,7 +124,7 @@ class Server:
             self._loop.call_later(_TRIM_AFTER_S, self._trim)
 
     def _trim(self) -> None:
-        if not self.scheduler.rounds.running:
+        if not self.scheduler.cluster.running:
             heap.release()
 
     def _probe(self, addresses: list[Hashable], repeats: int, delay_s: float = 0.001) -> None:
@@ -163,7 +163,7 @@ class Server:
             sockets.receive(self._router)
         for address, connection in connections.items():
             connection.send(Goodbye("an internal error"))
-            self._send(address, connection.link.take_frames())
+            self._send(address, connection.take_frames())
         self._loop.call_soon(self._serve)
 
     def _exchange(self) -> None:
@@ -179,7 +179,7 @@ class Server:
             known = len(scheduler.connections)
             for address, frames in output:
                 self._send(address, frames)
-            if len(scheduler.connections) == known:  # or a peer has gone, and its grains need dealing
+            if len(scheduler.connections) == known:  # or a peer has gone, and its grains must be sent elsewhere
                 break
         if needs_another_look and sockets.get(router, sockets.EVENTS) & sockets.READABLE:
             self._loop.call_soon(self._serve)  # after timers and signals have had their turn

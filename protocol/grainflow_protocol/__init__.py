@@ -1,3 +1,8 @@
-"""What the client, the broker and the workers agree on."""
+"""What the client and the workers agree on. `wire` is the part that the broker speaks too.
+
+Checkpoints hold pickles and fingerprints that name these modules, so each keeps its path and its top-level names,
+private ones too: `arrays`, `broadcast`, `classes`, `comm`, `current`, `errors`, `failures`, `grain`, `needs`,
+`payloads`, `program`, `records`, `tensors` and `values`.
+"""
 
 VERSION = "0.1.0"

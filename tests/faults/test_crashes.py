@@ -5,13 +5,12 @@ import os
 import resource
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 
 import grainflow as gf
 from clusters import TcpCluster, eventually, in_background
-from grainflow_broker.core.faults import Bench
+from grainflow_broker.core.state.failures import Quarantine
 from grainflow_protocol.wire.messages import JobSpec
 from logbook import Logbook, Tally, squares
 
@@ -157,9 +156,9 @@ def test_a_death_uses_up_no_retry(shared, book):
 
 
 def test_a_set_aside_ends_after_five_minutes():
-    bench, job = Bench(), SimpleNamespace(spec=JobSpec("work", "digest"))
+    quarantine, job = Quarantine(), JobSpec("work", "digest")
     for _ in range(3):
-        bench.failed("bad", "exited with status 3")
-        bench.passed_elsewhere("bad", job, now_s=0)
-    assert not bench.expire(299) and bench.excludes("bad", job)
-    assert bench.expire(300) and not bench.excludes("bad", job)
+        quarantine.failed("bad", "exited with status 3")
+        quarantine.passed_elsewhere("bad", job, now_s=0)
+    assert not quarantine.expire(299) and quarantine.excludes("bad", job)
+    assert quarantine.expire(300) and not quarantine.excludes("bad", job)

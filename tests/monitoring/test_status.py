@@ -19,7 +19,7 @@ from clusters import COMMAND, eventually, in_background
 from cuda_clusters import standin_environment
 from grainflow.display.status import overview
 from grainflow_broker.core import status
-from grainflow_broker.core.activity import Activity
+from grainflow_broker.core.state.timing import Activity
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
 from logbook import Logbook
@@ -97,7 +97,7 @@ def settle(arena):
 
 def test_time_left_follows_the_pace_and_is_blank_when_unknown():
     def left_s():
-        return status.of(arena.scheduler, arena.now_s).jobs[0].seconds_left
+        return status.of(arena.scheduler.cluster, arena.now_s).jobs[0].seconds_left
 
     arena = Arena()
     worker, client = arena.join("worker"), arena.join("client")
@@ -125,16 +125,16 @@ def test_history_is_bounded():
     for job in range(2 * limits.ENDED_JOBS):
         client.start_job(job, m.JobSpec(), 1)
         settle(arena)
-    assert [int(job.id, 16) for job in status.of(arena.scheduler, 0).ended] == list(range(job, job // 2, -1))
+    assert [int(job.id, 16) for job in status.of(arena.scheduler.cluster, 0).ended] == list(range(job, job // 2, -1))
     client.start_job(job + 1, m.JobSpec(rounds=True), 6)  # this peer starts a round as soon as one ends
-    history = arena.scheduler.rounds.history
+    history = arena.scheduler.cluster.history
     while history.round_count < 2 * limits.BUSY_INTERVALS:
         peer = next(peer for peer in arena.peers if peer.due)
         arena.send(peer, peer.due.pop(0))
         arena.pass_time(0.05)
-    (job,), (worker,) = arena.scheduler.rounds.jobs.values(), arena.scheduler.workers.values()
+    (job,), (worker,) = arena.scheduler.cluster.jobs.values(), arena.scheduler.cluster.workers.values()
     assert len(job.past) == limits.PAST_ROUNDS
-    assert limits.BUSY_INTERVALS / 2 < len(worker.activity.ends) <= limits.BUSY_INTERVALS
+    assert limits.BUSY_INTERVALS / 2 < len(worker.timing.activity.ends) <= limits.BUSY_INTERVALS
 
 
 def test_readings_that_stop_coming_are_left_blank():
@@ -143,7 +143,7 @@ def test_readings_that_stop_coming_are_left_blank():
     worker.due[0].supervisor = supervisor.id
     supervisor.due.append(m.Readings({"": m.Reading(temperature=50)}))
     settle(arena)
-    assert [status.of(arena.scheduler, arena.now_s + s).workers[0].temperature for s in (1, 60)] == [50, None]
+    assert [status.of(arena.scheduler.cluster, arena.now_s + s).workers[0].temperature for s in (1, 60)] == [50, None]
 
 
 @pytest.mark.slow

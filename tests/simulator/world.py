@@ -54,7 +54,7 @@ class World:
             self.after(away_s, self.start_broker)
 
     def grains_run(self, host):
-        return self.broker.scheduler.workers[host.worker.id].grains
+        return self.broker.scheduler.cluster.workers[host.worker.id].timing.grains
 
     def check(self):
         if self.is_checked:

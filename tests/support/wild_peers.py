@@ -190,7 +190,10 @@ class Arena:
         self.pass_time(limits.GRACE_S)
         scheduler = self.scheduler
         assert not (
-            scheduler.connections or scheduler.workers or scheduler.rounds.jobs or scheduler.supply.cached_bytes
+            scheduler.connections
+            or scheduler.cluster.workers
+            or scheduler.cluster.jobs
+            or scheduler.inputs.cached_bytes
         )
         self.join("worker")
         client = self.join("client")

@@ -2,44 +2,38 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import asdict
 
-from grainflow_broker.core.history import EndedJob, PastRound
-from grainflow_broker.core.jobs import Job, Round
-from grainflow_broker.core.peers import Worker
-from grainflow_broker.core.placement import declared_bytes
+from grainflow_broker.core.placement.memory import declared_bytes
+from grainflow_broker.core.state.history import EndedJob, PastRound
+from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
 from grainflow_protocol.records import JobRecord, WorkerRecord
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Reading, Status
 
-if TYPE_CHECKING:
-    from grainflow_broker.core.scheduler import Scheduler
-
 _READINGS_LAST_S = 10.0  # a driver that hangs must not leave its last figures on show
 _NO_READING = Reading()
-_NO_ROUND: PastRound = (0, "", 0.0, 0.0, 0, 0, {})
+_NO_ROUND = PastRound()
 
 
-def of(scheduler: Scheduler, now_s: float, request: int = 0) -> Status:
-    jobs = scheduler.rounds.jobs.values()
-    shares = _shares(scheduler)
-    workers = [_worker_record(scheduler, worker, shares, now_s) for worker in connected_workers(scheduler)]
-    ended = [_ended_record(job, now_s) for job in ended_jobs(scheduler)]
+def of(cluster: Cluster, now_s: float, request: int = 0) -> Status:
+    jobs = cluster.jobs.values()
+    shares = _shares(cluster)
+    workers = [_worker_record(cluster, worker, shares, now_s) for worker in connected_workers(cluster)]
+    ended = [_ended_record(job, now_s) for job in ended_jobs(cluster)]
     return Status(request, workers, [_job_record(job, now_s) for job in jobs], ended)
 
 
-def connected_workers(scheduler: Scheduler) -> list[Worker]:
-    workers = [worker for worker in scheduler.workers.values() if worker.connection.is_open]
+def connected_workers(cluster: Cluster) -> list[Worker]:
+    workers = [worker for worker in cluster.workers.values() if worker.connection.is_open]
     return sorted(workers, key=lambda worker: worker.name)
 
 
-def ended_jobs(scheduler: Scheduler) -> list[EndedJob]:
+def ended_jobs(cluster: Cluster) -> list[EndedJob]:
     """The latest first. A job whose client lost its link has ended, and may since have been opened again."""
-    seen = {job.id for job in scheduler.rounds.jobs.values()}
+    seen = {job.id for job in cluster.jobs.values()}
     ended = []
-    for job in reversed(scheduler.rounds.history.ended):
+    for job in reversed(cluster.history.ended):
         if job.id not in seen:
             seen.add(job.id)
             ended.append(job)
@@ -48,21 +42,20 @@ def ended_jobs(scheduler: Scheduler) -> list[EndedJob]:
 
 def promised_grains(job: Job, round: Round) -> dict[str, int]:
     """By worker: those that it has run in this round, has been sent, or has in its share."""
-    counts = {name: part.grains for name, part in round.parts.items()}
-    for worker, seat in job.seats.items():
-        due = seat.flight_grains() + sum(stop - start for start, stop in seat.queue)
-        due += sum(move.span[1] - move.span[0] for move in seat.moves_in if move.due)
+    counts = {name: part.grains for name, part in round.totals.workers.items()}
+    for worker, assignment in job.assignments.items():
+        due = assignment.share.sent_grains() + sum(stop - start for start, stop in assignment.share.queue)
+        due += assignment.share.awaiting.count
         counts[worker.name] = counts.get(worker.name, 0) + due
     return counts
 
 
-def _shares(scheduler: Scheduler) -> dict[str, float]:
-    rounds = scheduler.rounds
-    tables = [promised_grains(job, job.round) for job in rounds.running if job.round is not None]
+def _shares(cluster: Cluster) -> dict[str, float]:
+    tables = [promised_grains(job, round) for job, round in cluster.running.items()]
     if not (tables := [table for table in tables if any(table.values())]):
-        pasts = [job.past for job in rounds.jobs.values()] + [job.past for job in rounds.history.ended]
-        latest = max((past[-1] for past in pasts if past), key=lambda round: round[2], default=_NO_ROUND)
-        tables = [{name: part.grains for name, part in latest[-1].items()}]
+        pasts = [job.past for job in cluster.jobs.values()] + [job.past for job in cluster.history.ended]
+        latest = max((past[-1] for past in pasts if past), key=lambda round: round.ended_s, default=_NO_ROUND)
+        tables = [{name: part.grains for name, part in latest.workers.items()}]
     shares: dict[str, float] = {}
     for table in tables:
         total = sum(table.values())
@@ -71,14 +64,14 @@ def _shares(scheduler: Scheduler) -> dict[str, float]:
     return shares
 
 
-def _worker_record(scheduler: Scheduler, worker: Worker, shares: dict[str, float], now_s: float) -> WorkerRecord:
+def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], now_s: float) -> WorkerRecord:
     hello, hardware = worker.hello, worker.hardware
-    verdict = scheduler.bench.verdicts.get(worker.name)
-    state = "busy" if worker.flight_count or worker.cancelled else "idle"
-    if any(seat.is_loading for seat in worker.seats.values()):
+    verdict = cluster.quarantine.verdicts.get(worker.name)
+    state = "busy" if worker.load.batches or worker.cancelled else "idle"
+    if any(assignment.is_loading for assignment in worker.assignments.values()):
         state = "setup"
-    speed, busy_fraction = worker.activity.rates(now_s, worker.silent_s(now_s))
-    reading, supervisor = _NO_READING, scheduler.supervisors.get(hello.supervisor)
+    speed, busy_fraction = worker.timing.activity.rates(now_s, worker.silent_s(now_s))
+    reading, supervisor = _NO_READING, cluster.supervisors.get(hello.supervisor)
     if supervisor is not None and now_s - supervisor.read_s < _READINGS_LAST_S:
         reading = supervisor.readings.get(hardware.uuid, reading)
     return WorkerRecord(
@@ -95,8 +88,8 @@ def _worker_record(scheduler: Scheduler, worker: Worker, shares: dict[str, float
         numpy=hello.numpy,
         state="draining" if worker.is_draining else "set aside" if verdict else state,
         note=verdict.reason if verdict else "",
-        grains=worker.grains,
-        busy_seconds=worker.busy_s,
+        grains=worker.timing.grains,
+        busy_seconds=worker.timing.busy_s,
         share=shares.get(worker.name, 0.0) if shares else None,
         grains_per_second=speed,
         busy_fraction=busy_fraction,
@@ -111,19 +104,20 @@ def _worker_record(scheduler: Scheduler, worker: Worker, shares: dict[str, float
 
 
 def _job_record(job: Job, now_s: float) -> JobRecord:
-    number, _, _, _, done, failed, _ = job.past[-1] if job.past else _NO_ROUND
+    last = job.past[-1] if job.past else _NO_ROUND
+    number, done, failed = last.number, last.done, last.failed
     state, left_s = "idle", None
     if (round := job.round) is not None:
         state = "waiting" if job.waiting_for else "running"
-        left = round.undelivered.count - round.held_count
-        done, failed = (limits.GRAINS if job.total is None else job.total) - left, round.failed_count
+        left = job.grains.undelivered.count - job.grains.held_count
+        done, failed = (limits.GRAINS if job.total is None else job.total) - left, round.failures.count
         number = number if round.spec.collect else round.spec.number
         if job.total is not None and not job.waiting_for:
             left_s = _seconds_left(job, round, left, now_s)
     note = job.waiting_for if state == "waiting" else ""
-    if job.is_parked:
+    if job.is_suspended:
         state, note = "waiting", "its client has gone silent, and its state is kept for a while"
-    ranks = job.gang.ranks if job.gang and job.gang.started_s is not None else []
+    ranks = job.gang.ranks if job.gang else []
     return JobRecord(
         id=f"{job.id:016x}",
         name=job.spec.name,
@@ -136,13 +130,17 @@ def _job_record(job: Job, now_s: float) -> JobRecord:
         failed=failed,
         note=note,
         is_gang=job.gang is not None,
-        ranks=tuple(seat.worker.name for seat in ranks),
+        ranks=tuple(assignment.worker.name for assignment in ranks),
     )
 
 
 def _seconds_left(job: Job, round: Round, grains_left: int, now_s: float) -> float | None:
     """From the pace by the wall clock, which takes in other jobs, slow links and a slow reader."""
-    parts = [part for seat in job.working_seats() if (part := round.parts.get(seat.worker.name)) and part.grains]
+    parts = [
+        part
+        for assignment in job.working()
+        if (part := round.totals.workers.get(assignment.worker.name)) and part.grains
+    ]
     if not parts:
         return None
     speed = sum(part.grains / max(part.last_s - part.first_s - part.setup_s, part.busy_s, 1e-6) for part in parts)
@@ -151,16 +149,16 @@ def _seconds_left(job: Job, round: Round, grains_left: int, now_s: float) -> flo
 
 
 def _ended_record(job: EndedJob, now_s: float) -> JobRecord:
-    number, _, _, _, done, failed, _ = job.past[-1] if job.past else _NO_ROUND
+    last = job.past[-1] if job.past else _NO_ROUND
     return JobRecord(
         id=f"{job.id:016x}",
         name=job.spec.name,
         state=job.state,
-        round=number,
-        done=done,
+        round=last.number,
+        done=last.done,
         total=job.total,
         seconds=job.ended_s - job.opened_s,
-        failed=failed,
+        failed=last.failed,
         ended_seconds_ago=now_s - job.ended_s,
         note=job.note,
         is_gang=job.spec.gang is not None,

@@ -55,7 +55,7 @@ class ClusterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._scheduler()
-        now = status.of(scheduler, time.monotonic())
+        now = status.of(scheduler.cluster, time.monotonic())
         yield _family(_GAUGE, "build_info", "The broker's version.", ["version"], [([VERSION], 1)])
         yield from _of_cluster(scheduler)
         yield from _of_workers(now.workers)
@@ -63,15 +63,16 @@ class ClusterCollector(Collector):
 
 
 def _of_cluster(scheduler: Scheduler) -> Iterator[Metric]:
-    history = scheduler.rounds.history
-    errors = history.failure_count + sum(job.round.failed_count for job in scheduler.rounds.running if job.round)
+    history = scheduler.cluster.history
+    errors = history.failure_count + sum(round.failures.count for round in scheduler.cluster.running.values())
     yield _by_state(_COUNTER, "jobs_ended", "Jobs that have ended.", history.job_counts)
     yield _COUNTER("grainflow_grain_errors", "Grains that gave their client an error.", errors)
     yield _COUNTER("grainflow_worker_deaths", "Worker processes that died or were stopped.", history.death_count)
     yield SummaryMetricFamily(
         "grainflow_round_seconds", "Rounds that have ended, and their time.", history.round_count, history.round_seconds
     )
-    yield _GAUGE("grainflow_cache_bytes", "Items and programs in the broker's cache.", scheduler.supply.cached_bytes)
+    cached_bytes = scheduler.inputs.cached_bytes + scheduler.assets.cached_bytes
+    yield _GAUGE("grainflow_cache_bytes", "Programs, items, files and broadcast values that it holds.", cached_bytes)
 
 
 def _of_workers(workers: list[WorkerRecord]) -> Iterator[Metric]:

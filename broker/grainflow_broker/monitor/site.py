@@ -83,7 +83,7 @@ class Site:
 
         async def state(request: web.Request) -> web.Response:
             since_s = _seconds(request.query.get("since", "0")) if request.query.get("run") == run else 0.0
-            view = dashboard.view(server.scheduler, time.monotonic(), since_s, request.query.get("job", ""))
+            view = dashboard.view(server.scheduler.cluster, time.monotonic(), since_s, request.query.get("job", ""))
             body = msgspec.json.encode(view | {"run": run, "address": server.address})
             return web.Response(body=body, content_type="application/json")
 

@@ -195,7 +195,8 @@ class Connection:
             return
         reason, since_s = ledger.waiting
         patience.waited_s += min(elapsed_s, now_s - since_s)
-        remedy = f"Start one{' that does' if ledger.wait_reason is m.WaitReason.NEEDS else ''} with `grainflow worker {self.address}`"
+        which = " that does" if ledger.wait_reason is m.WaitReason.NEEDS else ""
+        remedy = f"Start one{which} with `grainflow worker {self.address}`"
         if ledger.wait_reason is m.WaitReason.WORKERS and ledger.remedy:
             remedy = ledger.remedy
         elif ledger.wait_reason >= m.WaitReason.ROOM:

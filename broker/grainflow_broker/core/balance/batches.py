@@ -1,0 +1,103 @@
+"""How large a batch is, and how many a worker has at once."""
+
+from __future__ import annotations
+
+import math
+
+from grainflow_broker.core.balance.forecast import Forecast
+from grainflow_broker.core.state.model import Assignment, Job, Round
+from grainflow_protocol.wire import limits
+
+_SHORTEST_S = 0.004
+_SHORTEST_IN_ORDER_S = 0.001
+_LONGEST_S = 0.14
+_LONGEST_IN_ORDER_S = 0.025  # someone is reading these results as they come
+_LONG_GRAIN_S = 1.0
+_MOST_SENT_BATCHES = 32
+_MOST_GRAINS = 1 << 20
+_COLLECTED_AT_ONCE = 1024
+
+
+def wants_more(assignment: Assignment) -> bool:
+    """Whether the worker could run out of grains before its next report is answered."""
+    share, timing = assignment.share, assignment.timing
+    if not share.sent:
+        return True
+    if timing.is_stuck or timing.is_on_trial or len(share.sent) >= _MOST_SENT_BATCHES:
+        return False
+    if assignment.lanes > 1 and share.sent_grains() < assignment.lanes:
+        return True
+    if not assignment.pace.is_measured:
+        return False
+    work_behind_first = share.sent_work() - next(iter(share.sent.values())).work
+    return work_behind_first * assignment.pace.seconds < 1.5 * timing.latency_s
+
+
+def is_worth_queueing(assignment: Assignment, forecast: Forecast, index: int, now_s: float) -> bool:
+    """A grain that waits behind another is committed early. That is a poor trade for long grains, and last ones."""
+    job, share = assignment.job, assignment.share
+    if (sent_grains := share.sent_grains()) < assignment.lanes:
+        return True
+    free_s, pace = forecast.timing(assignment, now_s)
+    if share.sent_work() * pace / sent_grains > max(_LONG_GRAIN_S, 100 * assignment.timing.latency_s):
+        return False
+    if job.spec.in_order and index < job.blobs.supplied and free_s > forecast.supplied_end_s:
+        return False
+    grain_s = job.costs.work(index, index + 1) * pace
+    return grain_s < 20 * assignment.worker.timing.round_trip_s or free_s + 3 * grain_s < forecast.end_s
+
+
+def batch_stop(assignment: Assignment, round: Round, forecast: Forecast, start: int, stop: int, now_s: float) -> int:
+    """Where the next batch ends, given that the grains from `start` to `stop` are the worker's to take."""
+    job, lanes = assignment.job, assignment.lanes
+    count = _COLLECTED_AT_ONCE if round.spec.collect else _count_by_time(assignment, forecast, start, stop, now_s)
+    if job.homes.init_s and job.homes.of(start) is not assignment:
+        count = int(min(count, _LONGEST_S / job.homes.init_s))
+    idle_lanes = lanes - assignment.share.sent_grains() if lanes > 1 else 1
+    count = 1 if assignment.timing.is_on_trial else max(count, idle_lanes)
+    if job.spec.in_order and not assignment.pace.is_measured:
+        # What an earlier job measured may be far off, and one worker must not take all that there is.
+        count = min(count, max(lanes, math.ceil(job.grains.unsent.count / len(forecast.assignments))))
+    if grain_bytes := _grain_bytes(job, round):
+        count = min(count, int(result_allowance(job, round, forecast) / grain_bytes))
+    return min(stop, start + min(max(count, 1), _MOST_GRAINS))
+
+
+def _count_by_time(assignment: Assignment, forecast: Forecast, start: int, stop: int, now_s: float) -> int:
+    """Batches shrink as the round nears its end, so that little is committed when it matters."""
+    if not assignment.pace.seconds:
+        return 0
+    job = assignment.job
+    free_s, pace = forecast.timing(assignment, now_s)
+    shortest_s = max(_SHORTEST_S, assignment.timing.latency_s / 2)
+    longest_s = _LONGEST_IN_ORDER_S if job.spec.in_order else _LONGEST_S
+    # The time that is left over must be enough to make up for a wrong estimate.
+    part = 0.7 if assignment.pace.is_steady else 0.5 if job.rounds_run else 0.4
+    seconds = max(shortest_s, min(part * (forecast.end_s - free_s), longest_s))
+    if job.spec.in_order and start < (job.total or job.blobs.supplied):
+        shortest_s = _SHORTEST_IN_ORDER_S
+        seconds = min(seconds, max(forecast.supplied_end_s - free_s + pace / 2, shortest_s))
+    if job.costs.work(start, stop) * pace < seconds + shortest_s / 2:
+        return stop - start
+    return int(job.costs.index_after(start, seconds / pace)) - start
+
+
+def _grain_bytes(job: Job, round: Round) -> float:
+    return job.homes.state_bytes if round.spec.collect else job.results.result_bytes
+
+
+def _window_bytes(job: Job, round: Round, forecast: Forecast) -> float:
+    # Results so large that two per lane overflow the window must still keep every lane busy.
+    largest = min(max(_grain_bytes(job, round), job.results.value_bytes), limits.PAYLOAD_BYTES)
+    return max(job.spec.window_bytes, 2 * forecast.lanes * largest)
+
+
+def result_allowance(job: Job, round: Round, forecast: Forecast) -> int:
+    return int(_window_bytes(job, round, forecast) / (2 * len(forecast.assignments) + 2)) + limits.KIB
+
+
+def has_credit(job: Job, round: Round, forecast: Forecast, index: int) -> bool:
+    if index == job.results.wanted:
+        return True
+    on_the_way = (job.grains.undelivered.count - job.grains.unsent.count) * _grain_bytes(job, round)
+    return job.results.unread_bytes + on_the_way < _window_bytes(job, round, forecast)

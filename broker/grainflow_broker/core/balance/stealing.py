@@ -1,0 +1,87 @@
+"""Within a round: what a worker that runs dry should take, and what a slow one should leave."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from grainflow_broker.core.balance.forecast import Forecast
+from grainflow_broker.core.balance.prices import grains_worth_moving, price
+from grainflow_broker.core.state.model import Assignment, Round
+from grainflow_protocol.wire.messages import State
+from grainflow_protocol.wire.spans import Span
+
+_BLOCKED_S = 0.05
+_FAR_SLOWER = 20
+
+
+class Theft(NamedTuple):
+    victim: Assignment | None  # None: the grains are in the pool
+    span: Span
+
+
+def choose_more(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Theft | None:
+    """Choose unsent grains from the pool, or else from the end of the queue that would finish last."""
+    job = assignment.job
+    free_s, pace = forecast.timing(assignment, now_s)
+    if job.grains.pool:
+        start, stop = job.grains.pool.first()
+        if should_leave(assignment, round, forecast, start, now_s):
+            return None
+        fits = job.costs.index_after(start, (forecast.end_s - free_s) / pace)
+        return Theft(None, (start, min(max(math.ceil(fits), start + 1), stop)))
+    victim = forecast.laggard(now_s)
+    if victim is None or round.spec.collect:
+        return None
+    start, stop = victim.share.queue[-1]
+    count = grains_worth_moving(
+        job,
+        (start, stop),
+        (forecast.finish_s(victim, now_s), forecast.timing(victim, now_s)[1]),
+        (free_s, pace),
+        price(job, stop - 1, assignment),
+        forecast.end_s,
+        forecast.margin_s,
+    )
+    if not count or should_leave(assignment, round, forecast, stop - 1, now_s):
+        return None
+    return Theft(victim, (stop - count, stop))
+
+
+def should_leave(assignment: Assignment, round: Round, forecast: Forecast, index: int, now_s: float) -> bool:
+    """Whether the round ends sooner if this worker does not run this grain.
+
+    The worker that would finish the grain first never leaves it, so one always runs it.
+    """
+    job = assignment.job
+    cost_s = price(job, index, assignment).of(1)
+    if cost_s == math.inf:
+        return True
+    if round.spec.collect or assignment.timing.is_on_trial or index in round.failures.retrying:
+        return False
+    free_s, pace = forecast.timing(assignment, now_s)
+    if not assignment.pace.is_trusted:
+        if assignment.share.sent or free_s - now_s < _BLOCKED_S + assignment.timing.latency_s:
+            return False
+        pace = 0.0  # its pace is unknown, so only its wait behind another job counts
+    work = job.costs.work(index, index + 1)
+    is_far_slower = pace > _FAR_SLOWER * forecast.usual_pace and job.spec.state is not State.CARRIED
+    if (
+        is_far_slower
+        and 2 * work * pace > forecast.end_s - round.started_s
+        and work / forecast.speed < forecast.margin_s
+    ):
+        return True  # the grain might just fit, but that gains next to nothing and risks doubling the round
+    done_s = free_s + work * pace + cost_s - forecast.margin_s
+    if done_s <= forecast.end_s:
+        return False
+    # Could the others run all that is unsent, this grain too, by then?
+    left = forecast.unsent_work
+    for other in forecast.assignments:
+        if other is not assignment and other.takes_work:
+            other_free_s, other_pace = forecast.timing(other, now_s)
+            if (room_s := done_s - other_free_s - price(job, index, other).of(1)) > 0:
+                left -= room_s // (work * other_pace) * work
+                if left < work / 2:
+                    return True
+    return False

@@ -1,0 +1,335 @@
+"""Sends batches to the workers that want them."""
+
+from __future__ import annotations
+
+from grainflow_broker.core.balance import batches, retries, shares, stealing, trials
+from grainflow_broker.core.balance.forecast import Forecast
+from grainflow_broker.core.control import migration
+from grainflow_broker.core.control.inputs import InputCache, pull_items
+from grainflow_broker.core.state.grains import SentBatch
+from grainflow_broker.core.state.model import Assignment, Job, Round
+from grainflow_protocol.wire.messages import Batch, Recall
+from grainflow_protocol.wire.spans import Span
+
+_READ_AHEAD_S = 0.1
+_READ_SHARE_AHEAD_S = 0.4
+_OVERDUE_S = 0.02
+_ANSWER_S = 0.1  # a worker that is deep in a grain still answers a recall within this
+_FRUITLESS_TRIES = 8
+
+
+class _Demand:
+    """The dispatcher's view of one running round."""
+
+    def __init__(self, job: Job, round: Round) -> None:
+        self.job = job
+        self.round = round
+        self.wants_work: dict[Assignment, None] = {}  # would take more, and found none
+        self.is_brief = False  # the round is expected to be over in about a round trip
+        self.sends_whole_shares = False  # a brief round does, until the first report
+        self.cached_forecast: Forecast | None = None
+
+    def forecast(self, now_s: float) -> Forecast:
+        if self.cached_forecast is None or not self.cached_forecast.serves_again(now_s):
+            self.cached_forecast = Forecast(self.job, self.round, now_s)
+        return self.cached_forecast
+
+
+class Dispatcher:
+    """Messages only wake assignments and jobs. `dispatch` then serves them all, once for a whole burst of messages."""
+
+    def __init__(self, inputs: InputCache) -> None:
+        self.batch_count = 0
+        self._inputs = inputs
+        self._demands: dict[Job, _Demand] = {}
+        self._woken: dict[Assignment, None] = {}
+        self._woken_jobs: dict[Job, None] = {}
+
+    # What the other services tell it
+
+    def start_round(self, job: Job, round: Round) -> None:
+        self._demands[job] = _Demand(job, round)
+
+    def share_out(self, job: Job, now_s: float) -> None:
+        """Queue a new round's grains by its plan. A stream has no plan: its workers take from the pool in order."""
+        demand, working = self._demands[job], job.working()
+        if job.spec.in_order or not working:
+            demand.wants_work = dict.fromkeys(working)
+            self.wake_job(job)
+            return
+        plan, collects = job.plan, demand.round.spec.collect
+        if plan is None or collects or job.grains.unsent.count != job.total:
+            plan = shares.plan(job, list(job.grains.unsent), now_s, rebalance=not collects)
+            demand.is_brief = not collects and shares.is_brief(job, plan)
+        else:
+            demand.is_brief = job.is_plan_brief
+        demand.sends_whole_shares = demand.is_brief
+        if not demand.is_brief:
+            job.forget_plan()
+            if not collects:
+                trials.add_to_plan(job, plan)
+        for assignment, spans in plan.items():
+            for span in spans:
+                migration.place(assignment, span, now_s)
+        for assignment in working:
+            if assignment.share.queue:
+                self.wake(assignment)
+            else:
+                demand.wants_work[assignment] = None
+
+    def end_round(self, job: Job) -> None:
+        del self._demands[job]
+
+    def is_brief(self, job: Job) -> bool:
+        return self._demands[job].is_brief
+
+    @property
+    def has_unmet_demand(self) -> bool:
+        return any(demand.wants_work for demand in self._demands.values())
+
+    def wake(self, assignment: Assignment) -> None:
+        self._woken[assignment] = None
+
+    def wake_job(self, job: Job) -> None:
+        """There may be something new for the job's workers that found nothing."""
+        self._woken_jobs[job] = None
+
+    def invalidate(self, job: Job) -> None:
+        """Something has changed that the forecast did not allow for."""
+        if (demand := self._demands.get(job)) is not None:
+            demand.cached_forecast = None
+
+    def note_report(self, assignment: Assignment, *, is_on_round: bool) -> None:
+        """Call before the report is recorded. `is_on_round` is for a report on a batch of the running round."""
+        job = assignment.job
+        demand = self._demands.get(job)
+        if demand is None or job.grains.unsent.count or assignment not in demand.wants_work:
+            self.wake(assignment)
+        if demand is not None and is_on_round:
+            demand.sends_whole_shares = False
+
+    def note_requeued(self, job: Job) -> None:
+        """Grains that had been sent must be sent again."""
+        demand = self._demands[job]
+        demand.cached_forecast, demand.is_brief, demand.sends_whole_shares = None, False, False
+        self.wake_job(job)
+
+    def withdraw(self, assignment: Assignment) -> None:
+        """The worker takes no more of the running round, so the others may have its queue."""
+        job = assignment.job
+        self._demands[job].wants_work.pop(assignment, None)
+        job.grains.release(assignment.share)
+        self.wake_job(job)
+
+    # Sending batches
+
+    def dispatch(self, now_s: float) -> None:
+        while self._woken or self._woken_jobs:
+            assignments, self._woken = self._woken, {}
+            for assignment in assignments:
+                self._feed(assignment, now_s)
+            jobs, self._woken_jobs = self._woken_jobs, {}
+            for job in jobs:
+                self._feed_waiting(job, now_s)
+        self._inputs.trim()
+
+    def _feed_waiting(self, job: Job, now_s: float) -> None:
+        demand = self._demands.get(job)
+        if demand is None or not job.grains.unsent.count:
+            return
+        if job.spec.in_order:
+            trials.start_in_stream(job, demand.round.started_s, now_s)
+        # Where the fastest workers find nothing to take from others, the slower would not either.
+        tries = _FRUITLESS_TRIES
+        for assignment in sorted(demand.wants_work, key=lambda each: _feeding_order(each, now_s)):
+            if tries or assignment.share.queue or demand.round.failures.retrying:
+                before = self.batch_count
+                self._feed(assignment, now_s)
+                tries -= bool(tries) and self.batch_count == before
+
+    def _feed(self, assignment: Assignment, now_s: float) -> None:
+        job, share = assignment.job, assignment.share
+        demand = self._demands.get(job)
+        if demand is None or not assignment.takes_work or assignment.worker not in job.assignments:
+            return
+        demand.wants_work.pop(assignment, None)
+        if assignment.admission.waits_for:
+            return
+        if demand.sends_whole_shares and share.queue and not share.sent and self._send_share(assignment, demand, now_s):
+            demand.wants_work[assignment] = None
+            return
+        while batches.wants_more(assignment):
+            if not job.grains.unsent or not self._send_batch(assignment, demand.round, demand.forecast(now_s), now_s):
+                demand.wants_work[assignment] = None
+                return
+
+    def _send_share(self, assignment: Assignment, demand: _Demand, now_s: float) -> bool:
+        """In a brief round, sizing each batch would take longer than running it."""
+        job, queue = assignment.job, assignment.share.queue
+        start, stop = queue[0]
+        if len(queue) > 1 or job.spec.group or assignment.worker.silent_s(now_s):
+            return False
+        if self._inputs.prepare(assignment, demand.round, start, stop) < stop:
+            return False
+        self._send(assignment, start, stop, job.spec.window_bytes // (2 * len(job.assignments) + 2), now_s)
+        return True
+
+    def _send_batch(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> bool:
+        """Returns whether there was a batch to send."""
+        job, share, failures = assignment.job, assignment.share, round.failures
+        next_span = _next_in_order if job.spec.in_order else self._next_of_share
+        if (span := next_span(assignment, round, forecast, now_s)) is None:
+            return False
+        start, end = span
+        if job.spec.group and share.queue and start not in failures.retrying:
+            start, end = job.grains.complete_groups(share, job.spec.group, failures.retrying)
+        if not batches.has_credit(job, round, forecast, start):
+            return False
+        if share.sent and not batches.is_worth_queueing(assignment, forecast, start, now_s):
+            return False
+        stop = batches.batch_stop(assignment, round, forecast, start, end, now_s)
+        if job.spec.group:
+            stop = min(stop + -stop % job.spec.group, end)
+        if failures.retrying or failures.suspects:
+            stop = failures.batch_stop(start, stop)
+        stop = self._inputs.prepare(assignment, round, start, stop)
+        if stop < end:
+            _read_ahead(assignment, forecast, stop, end)
+        if stop > start:
+            self._send(assignment, start, stop, batches.result_allowance(job, round, forecast), now_s)
+        return stop > start
+
+    def _next_of_share(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
+        """The front of the worker's queue, which is refilled from the pool or from a slower worker."""
+        job, share = assignment.job, assignment.share
+        if _front(assignment) is not None:
+            if stealing.should_leave(assignment, round, forecast, share.queue[0][0], now_s):
+                if not share.sent:
+                    job.grains.release(share)
+                    self.wake_job(job)
+                return None
+        elif assignment.is_receiving_state or not (theft := stealing.choose_more(assignment, round, forecast, now_s)):
+            return None
+        else:
+            if theft.victim is not None:
+                job.grains.release_last(theft.victim.share, theft.span[0])
+            migration.place(assignment, theft.span, now_s)
+        while (span := _front(assignment)) is not None and span[0] in round.failures.retrying:
+            if (other := retries.better_than(assignment, round, span[0])) is None:
+                break
+            migration.place(other, job.grains.release_first(share), now_s)
+            self.wake(other)
+        return span
+
+    def _send(self, assignment: Assignment, start: int, stop: int, result_bytes: int, now_s: float) -> None:
+        job = assignment.job
+        self.batch_count += 1
+        assignment.start_clocks(now_s)
+        batch = job.grains.dispatch(assignment.share, self.batch_count, start, stop, now_s)
+        _tell_worker(assignment, self.batch_count, batch, result_bytes)
+        self._inputs.release(job, start, stop)
+
+    # Overdue batches
+
+    def tick(self, job: Job, now_s: float) -> None:
+        """Offer work to idle workers again, and recall or copy overdue batches."""
+        demand = self._demands[job]
+        job.client.connection.flush()
+        if not demand.wants_work:
+            return
+        demand.cached_forecast = None
+        self._feed_waiting(job, now_s)
+        idle = [
+            each
+            for each in demand.wants_work
+            if not (each.share.sent or each.admission.waits_for or each.worker.silent_s(now_s))
+        ]
+        # A stream's pull stays open for as long as its source has nothing more, so only other jobs wait for theirs.
+        if idle and not demand.round.spec.collect and (job.spec.in_order or not job.blobs.pulls):
+            self._relieve_overdue(demand.round, demand.forecast(now_s), idle, now_s)
+
+    def _relieve_overdue(self, round: Round, forecast: Forecast, idle: list[Assignment], now_s: float) -> None:
+        idle.sort(key=lambda each: -forecast.timing(each, now_s)[1])
+        for busy in forecast.assignments:
+            silent_s = now_s - busy.timing.anchor_s
+            if not busy.share.sent or silent_s < _OVERDUE_S or not idle:
+                continue
+            helper_free_s, helper_pace = forecast.timing(idle[-1], now_s)
+            last = next(reversed(busy.share.sent.values()))
+            grain_s = last.work / last.remaining.count * helper_pace
+            if helper_free_s + grain_s + _OVERDUE_S > forecast.timing(busy, now_s)[0] or last.round is not round:
+                continue
+            if not busy.timing.is_recalled:
+                busy.timing.recalled()
+                busy.worker.send(Recall(busy.job.handle))
+            elif busy.job.spec.speculate and not last.has_copy and silent_s > _ANSWER_S + busy.timing.latency_s:
+                # Any sooner, the recall's answer would overlap the copy, whose results would then be dropped whole.
+                self._send_copy(idle.pop(), forecast, last, now_s)
+
+    def _send_copy(self, helper: Assignment, forecast: Forecast, original: SentBatch[Round], now_s: float) -> None:
+        job, round = helper.job, original.round
+        start, stop = original.remaining.first()
+        if not job.grains.undelivered.covers(start, stop):
+            return
+        if (reach := self._inputs.prepare(helper, round, start, stop)) < stop:
+            pull_items(helper, reach, stop, stop - reach, 1)
+        if reach > start:
+            self.batch_count += 1
+            helper.start_clocks(now_s)
+            copy = job.grains.dispatch_copy(helper.share, self.batch_count, original, reach, now_s)
+            _tell_worker(helper, self.batch_count, copy, batches.result_allowance(job, round, forecast))
+
+
+def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], result_bytes: int) -> None:
+    job, spec, round = assignment.job, assignment.job.spec, batch.round
+    start, stop = batch.remaining.first()
+    assignment.worker.send(
+        Batch(
+            job.handle,
+            number,
+            round.spec,
+            start,
+            stop,
+            expected_s=0.0 if round.spec.collect else min(batch.work * assignment.pace.seconds, 1e9),
+            result_bytes=result_bytes,
+            isolated=bool(round.failures.suspects) and start in round.failures.suspects,
+            hold=spec.reduces and job.results.may_hold and not spec.in_order and not spec.speculate,
+        )
+    )
+
+
+def _front(assignment: Assignment) -> Span | None:
+    if assignment.job.spec.speculate:
+        assignment.job.grains.drop_delivered(assignment.share)
+    return assignment.share.queue[0] if assignment.share.queue else None
+
+
+def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:
+    return assignment.worker.silent_s(now_s) > 0, not assignment.timing.is_on_trial, assignment.pace.seconds
+
+
+def _next_in_order(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
+    """A stream has no shares, so that the grain that its reader waits for is never behind another."""
+    is_busy_with_another_job = (
+        not assignment.share.sent and assignment.worker.silent_s(now_s) > _OVERDUE_S + assignment.timing.latency_s
+    )
+    if is_busy_with_another_job and any(
+        each.takes_work and not each.worker.load.batches for each in forecast.assignments
+    ):
+        return None
+    for start, stop in assignment.job.grains.pool:
+        while start < stop and start in round.failures.retrying and retries.better_than(assignment, round, start):
+            start += 1
+        if start < stop:
+            return None if stealing.should_leave(assignment, round, forecast, start, now_s) else (start, stop)
+    return None
+
+
+def _read_ahead(assignment: Assignment, forecast: Forecast, start: int, stop: int) -> None:
+    """Pull the items that will be needed soon."""
+    in_order, pace = assignment.job.spec.in_order, assignment.pace
+    speed = 0.0 if not pace.seconds else forecast.speed if in_order else 1 / pace.seconds
+    # A share will be needed whole, but its first grains should not wait for much of it.
+    ahead_s = _READ_SHARE_AHEAD_S if pace.is_measured and not in_order else _READ_AHEAD_S
+    ahead = int(speed * (ahead_s + 2 * assignment.timing.latency_s))
+    pull_items(assignment, start, stop, ahead, 2 * (forecast.lanes if in_order else assignment.lanes))

@@ -1,0 +1,170 @@
+"""Peers joining and leaving."""
+
+from __future__ import annotations
+
+import logging
+
+from grainflow_broker.core.control import migration
+from grainflow_broker.core.control.assigning import Assigner
+from grainflow_broker.core.control.faults import Faults
+from grainflow_broker.core.control.gangs import Gangs
+from grainflow_broker.core.control.lifecycle import JobLifecycle, flush
+from grainflow_broker.core.state.connection import Connection
+from grainflow_broker.core.state.model import Client, Cluster, Fetcher, Peer, Supervisor, Worker
+from grainflow_protocol.errors import ProtocolError
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import messages as m
+
+log = logging.getLogger("grainflow.broker")
+
+_DEATH_REPORT_S = 0.5  # how long a supervisor has to say why its worker's link dropped
+_OTHER_PEERS = {"client": Client, "supervisor": Supervisor, "fetcher": Fetcher}
+
+
+class Membership:
+    def __init__(
+        self,
+        cluster: Cluster,
+        lifecycle: JobLifecycle,
+        assigner: Assigner,
+        faults: Faults,
+        gangs: Gangs,
+        silence_s: float,
+    ) -> None:
+        self.peers: dict[Connection, Peer] = {}
+        self.missing: dict[Worker, float] = {}  # their links have dropped, and their supervisors may know why
+        self._draining: dict[Worker, None] = {}
+        self._cluster = cluster
+        self._lifecycle = lifecycle
+        self._assigner = assigner
+        self._faults = faults
+        self._gangs = gangs
+        self._silence_s = silence_s
+
+    def admit(self, connection: Connection, hello: m.Hello, now_s: float) -> None:
+        if hello.silence_s not in (0, self._silence_s):  # the peer dials again with ours, and only then joins
+            connection.send(m.Welcome("", self._silence_s))
+            self.hang_up(connection, now_s)
+            return
+        if (earlier := self._cluster.find_peer(hello.id)) is not None:
+            self.expel(earlier.connection, "the same process has connected again", now_s, may_return=True)
+            if isinstance(earlier, Worker):
+                self._remove_worker(earlier, now_s)
+        if hello.role != "worker":
+            self._welcome(_OTHER_PEERS[hello.role](connection, hello), "")
+            return
+        if hello.hardware is None:
+            raise ProtocolError("a worker did not describe its device")
+        name = self._free_name(m.plain_text(hello.name, limits.NAME_CHARACTERS - 8), now_s)
+        self._welcome(worker := Worker(connection, hello, hello.hardware, name, now_s), name)
+        self._note_reading(worker, now_s)
+        log.info("worker %s joined", name, extra={"worker": name})
+        self._assigner.add_worker(worker)
+
+    def _welcome(self, peer: Peer, name: str) -> None:
+        self.peers[peer.connection] = peer
+        self._cluster.add_peer(peer)
+        peer.send(m.Welcome(name, self._silence_s))
+
+    def _free_name(self, wanted: str, now_s: float) -> str:
+        for worker in [worker for worker in self.missing if worker.name == wanted]:
+            self._remove_worker(worker, now_s)
+        taken = {worker.name for worker in self._cluster.workers.values()}
+        name, copy = wanted, 1
+        while name in taken:
+            copy += 1
+            name = f"{wanted}~{copy}"
+        return name
+
+    def note_readings(self, supervisor: Supervisor, readings: m.Readings, now_s: float) -> None:
+        supervisor.note_readings(readings.devices, now_s)
+        for worker in self._cluster.workers.values():
+            if worker.hello.supervisor == supervisor.hello.id:
+                self._note_reading(worker, now_s)
+
+    def _note_reading(self, worker: Worker, now_s: float) -> None:
+        supervisor = self._cluster.supervisors.get(worker.hello.supervisor)
+        if supervisor is not None and (reading := supervisor.readings.get(worker.hardware.uuid)) is not None:
+            worker.note_reading(reading, now_s)
+
+    def expel(self, connection: Connection, reason: str, now_s: float, *, may_return: bool = False) -> None:
+        connection.send(m.Goodbye(m.plain_text(reason)))
+        self.hang_up(connection, now_s, may_return=may_return)
+
+    def hang_up(self, connection: Connection, now_s: float, *, may_return: bool = False) -> None:
+        """With `may_return`, a client's state is kept for it."""
+        connection.close()
+        peer = self.peers.pop(connection, None)
+        if isinstance(peer, Client):
+            self._remove_client(peer, now_s, may_return)
+        elif isinstance(peer, Supervisor):
+            self._cluster.remove_peer(peer)
+            for worker in [worker for worker in self.missing if worker.hello.supervisor == peer.hello.id]:
+                self._remove_worker(worker, now_s)
+        elif isinstance(peer, Worker):
+            if peer.load.batches and peer.hello.supervisor in self._cluster.supervisors:
+                self.missing[peer] = now_s
+                self._assigner.review_all()
+            else:
+                self._remove_worker(peer, now_s)
+
+    def _remove_client(self, client: Client, now_s: float, may_return: bool) -> None:
+        self._cluster.remove_peer(client)
+        for job in list(client.jobs.values()):
+            if may_return and job.is_staged and job.spec.rounds:
+                self._lifecycle.suspend(job, now_s)
+            else:
+                self._lifecycle.close(job, now_s)
+        for worker in self._cluster.workers.values() if client.has_had_jobs else ():
+            worker.send(m.ClientLeft(client.hello.id))
+
+    def died(self, died: m.Died, now_s: float) -> None:
+        """A supervisor says how one of its workers ended."""
+        if (worker := self._cluster.workers.get(died.worker)) is None:
+            return
+        log.warning("worker %s %s", worker.name, m.plain_text(died.how), extra={"worker": worker.name})
+        self._cluster.history.add_death()
+        is_own_timeout = died.timed_out and any(suspect.job == worker.last_gang for suspect in died.suspects)
+        self._gangs.lose(worker, died.how, now_s, timed_out=is_own_timeout)
+        for assignment in list(worker.assignments.values()):
+            self._faults.blame(assignment, died, now_s)
+        self.expel(worker.connection, "its supervisor reported it dead", now_s)
+        self._remove_worker(worker, now_s)
+
+    def remove_missing(self, now_s: float) -> None:
+        """Give up on the workers whose supervisors have had time to report a death, and have not."""
+        for worker, since_s in list(self.missing.items()):
+            if now_s - since_s >= _DEATH_REPORT_S:
+                self._remove_worker(worker, now_s)
+
+    def _remove_worker(self, worker: Worker, now_s: float) -> None:
+        if self._cluster.workers.get(worker.hello.id) is not worker:
+            return
+        log.info("worker %s left", worker.name, extra={"worker": worker.name})
+        self._gangs.lose(worker, "fell silent, or lost its link to the broker", now_s)
+        self._cluster.remove_peer(worker)
+        self.missing.pop(worker, None)
+        self._draining.pop(worker, None)
+        while worker.assignments:
+            self._faults.lose(next(iter(worker.assignments.values())), now_s)
+        for job in [job for job in self._cluster.running if job.waiting_for]:
+            self._assigner.review(job)  # the reason for its wait may name this worker
+
+    def drain(self, worker: Worker, now_s: float) -> None:
+        """The worker takes no more grains, and is dismissed once it has handed everything over."""
+        worker.drain()
+        self._draining[worker] = None
+        self._gangs.lose(worker, "was told to leave", now_s)
+        self._assigner.review_all()
+
+    def dismiss_drained(self, now_s: float) -> None:
+        for worker in list(self._draining):
+            if worker.load.batches:
+                continue
+            is_empty = True
+            for assignment in worker.assignments.values():
+                flush(assignment)
+                is_empty &= migration.evacuate(assignment, now_s) and not assignment.share.held
+            if is_empty:
+                worker.send(m.Dismiss())
+                self.hang_up(worker.connection, now_s)

@@ -1,0 +1,1 @@
+"""Decides which jobs may use a device now."""

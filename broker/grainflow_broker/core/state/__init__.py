@@ -1,0 +1,1 @@
+"""What the broker knows. `model` ties the owners together; an owner imports no model class and sends nothing."""
