@@ -11,23 +11,23 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 from grainflow import options as checks
+from grainflow.calls.base import Call, ListCall
+from grainflow.calls.cancelling import CancelCall
+from grainflow.calls.everywhere import EverywhereCall
+from grainflow.calls.gangs import GangCall, prepare_gang
+from grainflow.calls.prepare import prepare
+from grainflow.calls.reducing import ReduceCall
+from grainflow.calls.status import StatusCall
+from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
-from grainflow.engine.calls import Call, ListCall
-from grainflow.engine.cancelling import CancelCall
 from grainflow.engine.connection import Connection
-from grainflow.engine.everywhere import EverywhereCall
-from grainflow.engine.gangs import GangCall, prepare_gang
-from grainflow.engine.pickling import make_broadcast
-from grainflow.engine.reducing import ReduceCall
-from grainflow.engine.session import Session
-from grainflow.engine.status import StatusCall
-from grainflow.engine.streaming import StreamCall
-from grainflow.engine.submission import prepare
 from grainflow.flow import AsyncFlow
 from grainflow.futures.sessions import remembered
 from grainflow.job import BaseHandle, BaseJob
 from grainflow.options import GangOptions, Options
 from grainflow.round import Round
+from grainflow.session import Session
+from grainflow.shipping.pickling import make_broadcast
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.records import JobRecord, WorkerRecord
@@ -187,7 +187,7 @@ class AsyncClient:
 
     async def upload(self, path: str | os.PathLike[str], *, name: str | os.PathLike[str] | None = None) -> str:
         """Let later jobs open a file or folder by its relative name, which this returns. They see later edits too."""
-        return await asyncio.to_thread((await self._connection()).library.upload, path, name)
+        return await asyncio.to_thread((await self._connection()).asset_store.upload, path, name)
 
     async def on_each_worker(self, fn: Callable[[], R], **options: Unpack[Options]) -> dict[str, R]:
         """Worker name to `fn()`, for the workers that are there now."""

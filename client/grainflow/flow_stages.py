@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from grainflow.engine import pickling
+from grainflow.shipping import pickling
 from grainflow_protocol import values
 
 _DROPPED = object()

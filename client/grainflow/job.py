@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from grainflow import options as checks
+from grainflow.calls.base import Call, ListCall
+from grainflow.calls.prepare import Submission, freeze_arguments
+from grainflow.calls.reducing import ReduceCall
 from grainflow.engine import partial
-from grainflow.engine.calls import Call, ListCall
-from grainflow.engine.reducing import ReduceCall
-from grainflow.engine.rounds import RoundLedger
-from grainflow.engine.session import Session
-from grainflow.engine.submission import Submission, freeze_arguments
+from grainflow.ledger.round import RoundLedger
 from grainflow.round import Round
+from grainflow.session import Session
 from grainflow_protocol.wire.messages import State
 
 

@@ -8,8 +8,8 @@ import re
 import pytest
 
 import grainflow as gf
+from grainflow.calls.prepare import prepare
 from grainflow.cli.main import main
-from grainflow.engine.submission import prepare
 from manual import PAGES, ROOT, code_spans, prose, section
 
 API = ROOT / "docs" / "api.md"

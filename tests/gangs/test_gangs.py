@@ -13,7 +13,7 @@ import pytest
 import grainflow as gf
 from clusters import TcpCluster, eventually, in_background, pids, settle
 from cuda_clusters import standin_cluster
-from grainflow.engine import gangs
+from grainflow.calls import gangs
 from grainflow_protocol.wire import limits
 from logbook import Logbook
 from standin_device import Card

@@ -11,7 +11,8 @@ import pytest
 
 import grainflow as gf
 from clusters import eventually
-from grainflow.engine import history, reducing
+from grainflow.calls import reducing
+from grainflow.ledger import replay
 from grainflow_protocol.wire import limits
 from logbook import Logbook, Tally
 
@@ -136,7 +137,7 @@ def test_a_reduction_s_journal_stays_small(client, path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("snapshots", [False, True])
 def test_grains_come_back_with_their_state(client, path, monkeypatch, snapshots):
-    monkeypatch.setattr(history.History, "wants_snapshot", lambda _: snapshots)
+    monkeypatch.setattr(replay.ReplayLog, "wants_snapshot", lambda _: snapshots)
 
     def run(rounds, looks=()):
         with client.job(Tally, range(6), checkpoint=path) as job:

@@ -15,8 +15,8 @@ import pytest
 
 import grainflow as gf
 from clusters import eventually, in_background, pids
-from grainflow.engine import history
 from grainflow.journal.database import Database
+from grainflow.ledger import replay
 from grainflow_protocol.settings import host_and_port
 from grainflow_protocol.wire import limits
 from logbook import Logbook, Tally
@@ -232,7 +232,7 @@ def started(tcp, *flags):
 @pytest.mark.slow
 def test_only_the_rounds_since_the_snapshot_are_replayed(tcp, book, monkeypatch):
     client, worker = started(tcp)
-    monkeypatch.setattr(history.History, "wants_snapshot", lambda self: len(self._rounds) == 3)
+    monkeypatch.setattr(replay.ReplayLog, "wants_snapshot", lambda self: len(self._rounds) == 3)
     with client.job(Logged, list(range(4))) as job:
         for step in range(5):
             job.run(step, book)
@@ -268,7 +268,7 @@ def test_state_outlives_arguments_that_are_too_large_to_keep_and_a_failed_round(
 @pytest.mark.parametrize(("grace", "runs"), [("10m", {0: 2, 1: 2, 2: 2}), ("0", {0: 4, 1: 4, 2: 2})])
 @pytest.mark.slow
 def test_a_client_that_is_cut_off_finds_its_state_or_has_it_rebuilt(tcp, book, monkeypatch, grace, runs):
-    monkeypatch.setattr(history.History, "wants_snapshot", lambda _: False)
+    monkeypatch.setattr(replay.ReplayLog, "wants_snapshot", lambda _: False)
     watcher, _ = started(tcp, "--silence", 1, "--grace", grace)
     relay = tcp.relay()
     with tcp.client(relay.address, connect_timeout=60).job(Logged, range(2)) as job:
@@ -323,7 +323,7 @@ def test_a_worker_declines_a_grain_that_would_outlast_it(tcp, book):
 
 @pytest.mark.slow
 def test_at_the_end_of_its_lifetime_a_worker_hands_its_state_over(tcp, book, monkeypatch):
-    monkeypatch.setattr(history.History, "wants_snapshot", lambda _: False)
+    monkeypatch.setattr(replay.ReplayLog, "wants_snapshot", lambda _: False)
     tcp.start_broker()
     client = tcp.client()
     brief = tcp.start_worker("brief", "--lifetime", "0:00:06")

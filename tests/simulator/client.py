@@ -3,14 +3,14 @@
 A script is a generator. It yields a call to wait for it, or a number of seconds to sleep.
 """
 
-from grainflow.engine import items as sources
-from grainflow.engine.calls import ListCall
-from grainflow.engine.gangs import GangCall
-from grainflow.engine.ledger import Ledger
-from grainflow.engine.reducing import ReduceCall
-from grainflow.engine.rounds import RoundLedger
-from grainflow.engine.streaming import StreamCall
-from grainflow.engine.submission import Submission, freeze_arguments
+from grainflow.calls.base import ListCall
+from grainflow.calls.gangs import GangCall
+from grainflow.calls.prepare import Submission, freeze_arguments
+from grainflow.calls.reducing import ReduceCall
+from grainflow.calls.streaming import StreamCall
+from grainflow.ledger.job import Ledger
+from grainflow.ledger.round import RoundLedger
+from grainflow.shipping import items as sources
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.program import Program

@@ -1,8 +1,8 @@
 """Two equal workers, of which `w1` compiles kernels in its first waves of grains."""
 
-from grainflow.engine.items import IteratorItems
-from grainflow.engine.streaming import StreamCall
+from grainflow.calls.streaming import StreamCall
 from grainflow.futures.window import Window
+from grainflow.shipping.items import IteratorItems
 from grainflow_protocol import payloads
 from grainflow_protocol.wire.messages import State
 from simulator.work import Work

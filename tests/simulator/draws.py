@@ -5,7 +5,7 @@ import functools
 import random
 from unittest import mock
 
-from grainflow.engine.history import History
+from grainflow.ledger.replay import ReplayLog
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Requirements, State
 from simulator import invariants, scripts
@@ -37,12 +37,12 @@ def run_with_faults(seed, *, faults=True):
     is_shared = faults and seed % 3 == 0
     rounds_per_snapshot = 1 + seed % 4
 
-    def wants_snapshot(history):
-        return history._can_snapshot and sum(repeats for repeats, _ in history._rounds) >= rounds_per_snapshot
+    def wants_snapshot(replay):
+        return replay._can_snapshot and sum(repeats for repeats, _ in replay._rounds) >= rounds_per_snapshot
 
     with (
         mock.patch.multiple(limits, **_SMALL_LIMITS) if is_tight else contextlib.nullcontext(),
-        mock.patch.object(History, "wants_snapshot", wants_snapshot),
+        mock.patch.object(ReplayLog, "wants_snapshot", wants_snapshot),
     ):
         world = World(seed, jitter=draw.choice([0, 0.05, 0.5]), cache_bytes=8192 if is_tight else 1 << 28)
         add_host(world, draw, memory=2)  # this one never leaves for good

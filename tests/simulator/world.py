@@ -6,7 +6,7 @@ import math
 import random
 from unittest import mock
 
-from grainflow.engine import items
+from grainflow.shipping import items
 from grainflow_protocol.wire import limits
 from simulator import invariants
 from simulator.client import Client

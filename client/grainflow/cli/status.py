@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
+from grainflow.calls.status import StatusCall
 from grainflow.client import Client
-from grainflow.engine.session import Session
-from grainflow.engine.status import StatusCall
+from grainflow.session import Session
 from grainflow_protocol.wire.messages import Status, plain_text
 
 TIMEOUT_S = 5

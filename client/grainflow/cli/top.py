@@ -15,11 +15,11 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from grainflow.calls.status import StatusCall
 from grainflow.cli.status import TIMEOUT_S
 from grainflow.display.figures import duration, rate
 from grainflow.display.status import overview
-from grainflow.engine.session import Session
-from grainflow.engine.status import StatusCall
+from grainflow.session import Session
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.messages import Status, plain_text
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from grainflow.calls.status import StatusCall
 from grainflow.display.figures import counted, duration, out_of, percent, rate
 from grainflow.display.markup import Html, as_html
 from grainflow.engine.connection import Connection
-from grainflow.engine.status import StatusCall
 from grainflow.round import Round, WorkerTimes
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.messages import Status

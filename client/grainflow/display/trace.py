@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from grainflow.engine.timeline import Entry
+from grainflow.ledger.timeline import Entry
 from grainflow_protocol import trace
 from grainflow_protocol.wire.messages import RoundSpec
 

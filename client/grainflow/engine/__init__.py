@@ -1,1 +1,1 @@
-"""What both clients share: the link, the record of unfinished grains, and the calls built on them."""
+"""The link to the broker, the lock around it, and the threads that serve it."""

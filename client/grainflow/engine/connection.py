@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from grainflow.engine.ledger import Ledger
 from grainflow.engine.outage import Outage
 from grainflow.engine.signals import SignalGuard
-from grainflow.shipping.library import Library
+from grainflow.ledger.job import Ledger
+from grainflow.shipping.assets import AssetStore
 from grainflow_protocol.errors import (
     Cancelled,
     ConnectError,
@@ -55,7 +55,7 @@ class Connection:
         self._pid = os.getpid()
         self._interrupt = SignalGuard()
         hello = m.Hello("client", new_id(), PYTHON, numpy_version())
-        self.library = Library(hello.id, is_local=address.startswith("ipc://"))
+        self.asset_store = AssetStore(hello.id, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address, keys, hello, self)
         self.pump = Pump(self._dialer, self._keep, self._on_fault)
         self._keeper = self.pump.start()
@@ -92,8 +92,8 @@ class Connection:
 
     def furnish(self, ledger: Ledger) -> None:
         """Call before `open`, and without the lock: it reads the user's files."""
-        ledger.shelf = shelf = self.library.shelf()
-        ledger.spec = replace(ledger.spec, environment=shelf.environment)
+        ledger.assets = assets = self.asset_store.for_job()
+        ledger.spec = replace(ledger.spec, environment=assets.environment)
 
     def open(self, ledger: Ledger, wait_s: float | None) -> None:
         self.check_open()

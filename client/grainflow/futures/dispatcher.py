@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from grainflow.engine.calls import TICK_S
+from grainflow.calls.base import TICK_S
+from grainflow.calls.prepare import Submission, lanes_of, prepare
+from grainflow.calls.status import StatusCall
+from grainflow.calls.streaming import StreamCall
 from grainflow.engine.connection import log
-from grainflow.engine.items import Block, IteratorItems
-from grainflow.engine.session import Session
-from grainflow.engine.status import StatusCall
-from grainflow.engine.streaming import StreamCall
-from grainflow.engine.submission import Submission, lanes_of, prepare
 from grainflow.futures import packing
 from grainflow.futures.window import Window
 from grainflow.options import Options
+from grainflow.session import Session
+from grainflow.shipping.items import Block, IteratorItems
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.records import WorkerRecord
@@ -302,15 +302,15 @@ class _Stream(StreamCall):
 
     def _has_old_files(self) -> bool:
         """A job keeps the modules and uploads that it began with, so an edit needs a new one."""
-        shelf, now = self.ledger.shelf, self.connection.library.shelf().environment
-        assert shelf is not None
-        if now == shelf.environment:
+        assets, now = self.ledger.assets, self.connection.asset_store.for_job().environment
+        assert assets is not None
+        if now == assets.environment:
             return False
-        if msgspec.structs.replace(now, versions=shelf.environment.versions) != shelf.environment:
+        if msgspec.structs.replace(now, versions=assets.environment.versions) != assets.environment:
             return True
         # Modules that this job was the first to fetch are not among those that it began with.
         with self.connection:
-            used = {name: shelf.answer(Want(self.ledger.id, MODULE_KEY + name))[0].digest for name in now.versions}
+            used = {name: assets.answer(Want(self.ledger.id, MODULE_KEY + name))[0].digest for name in now.versions}
         return used != now.versions
 
     def finish(self) -> None:

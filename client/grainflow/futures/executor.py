@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 from grainflow import options as checks
-from grainflow.engine import pickling
-from grainflow.engine.session import Session
-from grainflow.engine.status import StatusCall
+from grainflow.calls.status import StatusCall
 from grainflow.futures.dispatcher import Call, Dispatcher, count_lanes, prepare_stream
 from grainflow.options import Options
+from grainflow.session import Session
+from grainflow.shipping import pickling
 from grainflow_protocol.errors import GrainflowError
 
 P = ParamSpec("P")

@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any
 
-from grainflow.engine.pickling import make_broadcast
+from grainflow.shipping.pickling import make_broadcast
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.wire import limits
 

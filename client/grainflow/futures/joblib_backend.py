@@ -12,11 +12,11 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from grainflow.async_client import AsyncClient
 from grainflow.client import Client
-from grainflow.engine.session import Session
 from grainflow.futures.executor import Executor
 from grainflow.futures.joblib_arrays import SharedArrays
 from grainflow.futures.sessions import newest_session
 from grainflow.options import Options
+from grainflow.session import Session
 
 
 @functools.cache

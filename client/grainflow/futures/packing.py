@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from grainflow.engine import pickling
+from grainflow.shipping import pickling
 from grainflow_protocol import current, payloads, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError, PickleError

@@ -6,7 +6,7 @@ import itertools
 import os
 import weakref
 
-from grainflow.engine.session import Session
+from grainflow.session import Session
 
 _numbers = itertools.count()
 _sessions: weakref.WeakValueDictionary[tuple[int, int], Session] = weakref.WeakValueDictionary()  # by pid and number

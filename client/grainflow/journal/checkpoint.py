@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from grainflow.engine.items import Block, IteratorItems
-from grainflow.engine.rounds import Recalled, RoundLedger
 from grainflow.journal.database import SNAPSHOT_STEP, Database, Header, Record
 from grainflow.journal.fingerprint import Fingerprinter
 from grainflow.journal.writer import Writer
+from grainflow.ledger.round import Recalled, RoundLedger
+from grainflow.shipping.items import Block, IteratorItems
 from grainflow_protocol import classes
 from grainflow_protocol.errors import CheckpointError
 from grainflow_protocol.wire import limits

@@ -15,8 +15,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from grainflow.engine.pickling import captured, names_in
 from grainflow.shipping.modules import OUR_PACKAGES, is_installed
+from grainflow.shipping.pickling import captured, names_in
 from grainflow_protocol import tensors
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.wire import limits

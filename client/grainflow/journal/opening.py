@@ -6,13 +6,13 @@ import operator
 import os
 from typing import TYPE_CHECKING, Any
 
-from grainflow.engine import items as sources
 from grainflow.journal.checkpoint import Checkpoint
+from grainflow.shipping import items as sources
 from grainflow_protocol import values
 from grainflow_protocol.wire.messages import State
 
 if TYPE_CHECKING:
-    from grainflow.engine.submission import Request, Submission
+    from grainflow.calls.prepare import Request, Submission
 
 
 def resume(request: Request, items: Any, path: str | os.PathLike[str]) -> Submission:
@@ -26,7 +26,7 @@ def resume(request: Request, items: Any, path: str | os.PathLike[str]) -> Submis
     except BaseException:
         checkpoint.close()
         raise
-    submission.ledger.safe.checkpoint = checkpoint
+    submission.ledger.recovery.checkpoint = checkpoint
     return submission
 
 

@@ -15,9 +15,9 @@ from grainflow_protocol.wire import limits
 OUR_PACKAGES = {"grainflow", "grainflow_broker", "grainflow_gpuworker", "grainflow_protocol"}
 _NEVER_SENT = {"__main__", "__mp_main__", *OUR_PACKAGES, *sys.stdlib_module_names}
 _PYTHONS = tuple(
-    os.path.join(prefix, library, "")
+    os.path.join(prefix, asset_store, "")
     for prefix in {sys.prefix, sys.base_prefix}
-    for library in ("lib", "lib64", "Lib", "DLLs")
+    for asset_store in ("lib", "lib64", "Lib", "DLLs")
 )
 _COMPILED = (".so", ".pyd")
 

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from grainflow.engine.items import Block, Items, IteratorItems
-from grainflow.engine.rounds import Arrival, RoundLedger
-from grainflow.engine.safekeeping import Safekeeping
-from grainflow.engine.timeline import Timelines
+from grainflow.ledger.recovery import Recovery
+from grainflow.ledger.round import Arrival, RoundLedger
+from grainflow.ledger.timeline import Timelines
+from grainflow.shipping.items import Block, Items, IteratorItems
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainflowError, ProtocolError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
@@ -22,7 +22,7 @@ from grainflow_protocol.wire.spans import Span
 
 if TYPE_CHECKING:
     from grainflow.journal.checkpoint import Checkpoint
-    from grainflow.shipping.library import Shelf
+    from grainflow.shipping.assets import JobAssets
 
 _ROUND_ENDERS = (m.Cause.JOB, m.Cause.SETUP_LOST)
 
@@ -42,8 +42,8 @@ class Ledger:
         self.remedy = ""  # for a lack of workers, where the usual one does not suit
         self.wanted_items: Span | None = None  # a pull that only the caller's thread can answer
         self.send: Callable[[m.Message, Payload], None] = lambda message, payload: None
-        self.safe = Safekeeping(spec, items.total or 0)
-        self.shelf: Shelf | None = None
+        self.recovery = Recovery(spec, items.total or 0)
+        self.assets: JobAssets | None = None
         self.output: deque[m.Printed] = deque(maxlen=1024)
         self._generation = 0
         self._program = program
@@ -57,7 +57,7 @@ class Ledger:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        return self.safe.checkpoint
+        return self.recovery.checkpoint
 
     def start(self, round: RoundLedger, now_s: float) -> None:
         self.rounds.append(round)
@@ -73,7 +73,7 @@ class Ledger:
         return None
 
     def _begin_next(self, now_s: float) -> None:
-        if self.safe.wants_snapshot(self._number, bool(self.rounds)):
+        if self.recovery.wants_snapshot(self._number, bool(self.rounds)):
             self.rounds.appendleft(RoundLedger(collect=True, snapshot=True))
         if not self.rounds:
             return
@@ -81,9 +81,9 @@ class Ledger:
         round.missing.add(0, limits.GRAINS if self.items.total is None else self.items.total)
         round.started_s = now_s
         try:
-            self.safe.load_snapshot(self._number)
+            self.recovery.load_snapshot(self._number)
             self._renumber(round)
-            self.safe.recall(round)
+            self.recovery.recall(round)
         except GrainflowError as error:
             self.close(error, now_s)
             return
@@ -96,7 +96,7 @@ class Ledger:
 
     def _renumber(self, round: RoundLedger) -> None:
         self._serial += 1
-        spec, base = round.spec, self.safe.base
+        spec, base = round.spec, self.recovery.base
         has_arguments = round.arguments is not None
         round.spec = m.RoundSpec(self._serial, self._number, has_arguments, spec.collect, spec.snapshot, base)
 
@@ -168,8 +168,8 @@ class Ledger:
             self.timelines.add(message, self._epoch, now_s)
         elif type(message) is m.Printed:
             self.output.append(message)
-        elif type(message) is m.Want and self.shelf is not None:
-            self.send(*self.shelf.answer(message))
+        elif type(message) is m.Want and self.assets is not None:
+            self.send(*self.assets.answer(message))
         elif type(message) is m.Revoked:
             self.is_revoked = True
             self.close(self.closed_error(), now_s)
@@ -219,7 +219,7 @@ class Ledger:
             if grains:
                 round.arrivals.append(arrival)
                 try:
-                    self.safe.keep(round, message, payload)
+                    self.recovery.keep(round, message, payload)
                 except GrainflowError as error:
                     self.fail(round, error, now_s)
                     return
@@ -246,13 +246,13 @@ class Ledger:
             self._consumed, self._wanted = 0, wanted
 
     def _answer(self, round: RoundLedger, pull: m.Pull) -> None:
-        kind, items, history = pull.kind, self.items, self.safe.history
+        kind, items, replay = pull.kind, self.items, self.recovery.replay
         if kind is m.BlobKind.ITEMS:
             if isinstance(items, IteratorItems) and items.total is None and pull.start >= items.count:
                 self.wanted_items = pull.start, pull.stop
                 return
             index, size = pull.start, 0
-            block_at = history.snapshot.find if history and round.spec.base else items.block_at
+            block_at = replay.snapshot.find if replay and round.spec.base else items.block_at
             while index < pull.stop and size < limits.PULL_BYTES and (block := block_at(index)) is not None:
                 self.send(m.Blob(self.id, kind, block[0], block[1]), block[2])
                 index, size = block[1], size + payload_bytes(block[2])
@@ -262,8 +262,8 @@ class Ledger:
             return
         elif kind is m.BlobKind.ARGUMENTS and round.arguments is not None:
             self.send(m.Blob(self.id, kind, pull.start), round.arguments.parts)
-        elif kind is m.BlobKind.HISTORY and history is not None:
-            self.send(m.Blob(self.id, kind, pull.start), history.payload())
+        elif kind is m.BlobKind.HISTORY and replay is not None:
+            self.send(m.Blob(self.id, kind, pull.start), replay.payload())
         self.send(m.Pulled(self.id, kind, pull.start, items.total), NO_PAYLOAD)
 
     def supply(self, blocks: list[Block], has_ended: bool, now_s: float) -> None:
@@ -304,7 +304,7 @@ class Ledger:
         self.rounds.popleft()
         self.wanted_items = None
         self._number += not round.spec.collect
-        self.safe.end(round)
+        self.recovery.end(round)
         round.arguments = None
         if self.spec.rounds:
             self._begin_next(now_s)
@@ -325,6 +325,6 @@ class Ledger:
             round.error, round.is_over, round.ended_s = error, True, now_s
         self.rounds.clear()
         self.wanted_items = None
-        self.safe.close()
+        self.recovery.close()
         if self._is_known:
             self.send(m.Close(self.id), NO_PAYLOAD)

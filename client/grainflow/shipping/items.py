@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, MutableSequence
 from typing import Any
 
-from grainflow.engine.pickling import cannot_send, first_culprit
+from grainflow.shipping.pickling import cannot_send, first_culprit
 from grainflow_protocol import payloads, values
 from grainflow_protocol.errors import GrainflowError, LimitExceeded
 from grainflow_protocol.payloads import Access

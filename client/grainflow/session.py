@@ -7,9 +7,9 @@ import warnings
 import weakref
 
 from grainflow import options
+from grainflow.calls.status import StatusCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
-from grainflow.engine.status import StatusCall
 from grainflow_protocol import settings
 from grainflow_protocol.wire import keys
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from grainflow.calls.status import StatusCall
 from grainflow.engine.connection import Connection
-from grainflow.engine.status import StatusCall
 from grainflow.job import BaseJob
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.records import JobRecord

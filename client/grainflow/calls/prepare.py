@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from grainflow import options as checks
-from grainflow.engine import items as sources
-from grainflow.engine import pickling
-from grainflow.engine.ledger import Ledger
+from grainflow.ledger.job import Ledger
 from grainflow.options import Options
+from grainflow.shipping import items as sources
+from grainflow.shipping import pickling
 from grainflow_protocol import current
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from grainflow.engine.items import Block
+from grainflow.shipping.items import Block
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.program import BrokenHistory
@@ -20,7 +20,7 @@ _GUESSED_BYTES_PER_S = 200e6
 _GUESSED_GRAIN_S = 1e-5
 
 
-class History:
+class ReplayLog:
     def __init__(self, total: int) -> None:
         self.base = 0  # the rounds that the snapshot has been through; 0 if there is none
         self.snapshot: Blocks[Payload] = Blocks()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from grainflow.engine.rounds import Arrival
+from grainflow.ledger.round import Arrival
 from grainflow_protocol import failures, payloads
 from grainflow_protocol.errors import GrainTimeout, PickleError, WorkerLost
 from grainflow_protocol.wire.messages import Cause, Failed, JobSpec, Results, plain_text

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from grainflow.engine.history import History
-from grainflow.engine.items import Block
-from grainflow.engine.rounds import RoundLedger
+from grainflow.ledger.replay import ReplayLog
+from grainflow.ledger.round import RoundLedger
+from grainflow.shipping.items import Block
 from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
@@ -19,30 +19,30 @@ if TYPE_CHECKING:
 log = logging.getLogger("grainflow")
 
 
-class Safekeeping:
+class Recovery:
     def __init__(self, spec: JobSpec, total: int) -> None:
-        self.history = History(total) if spec.state is State.CARRIED else None
+        self.replay = ReplayLog(total) if spec.state is State.CARRIED else None
         self.checkpoint: Checkpoint | None = None
         self._spec = spec
         self._warning = ""  # given only if the job goes on
 
     @property
     def base(self) -> int:
-        return 0 if self.history is None else self.history.base
+        return 0 if self.replay is None else self.replay.base
 
     def wants_snapshot(self, number: int, is_round_waiting: bool) -> bool:
         """Asked before round `number`."""
-        history, checkpoint = self.history, self.checkpoint
-        if history is None or number <= max(history.base, checkpoint.snapshot_number if checkpoint else 0):
+        replay, checkpoint = self.replay, self.checkpoint
+        if replay is None or number <= max(replay.base, checkpoint.snapshot_number if checkpoint else 0):
             return False
         # After a failed round a snapshot waits for the next one, so that Ctrl-C starts no work.
-        return (is_round_waiting or not history.is_broken) and history.wants_snapshot()
+        return (is_round_waiting or not replay.is_broken) and replay.wants_snapshot()
 
     def load_snapshot(self, number: int) -> None:
         """Take the checkpoint's, once the rounds that it has been through have been given back."""
-        history, checkpoint = self.history, self.checkpoint
-        if history and checkpoint and checkpoint.is_recording and number == checkpoint.snapshot_number != history.base:
-            history.rebase(number, checkpoint.snapshot(), 0.0)
+        replay, checkpoint = self.replay, self.checkpoint
+        if replay and checkpoint and checkpoint.is_recording and number == checkpoint.snapshot_number != replay.base:
+            replay.rebase(number, checkpoint.snapshot(), 0.0)
 
     def recall(self, round: RoundLedger) -> None:
         """Give a round that is beginning whatever the checkpoint has of it."""
@@ -58,12 +58,12 @@ class Safekeeping:
         round.restored = round.delivered = done.count
         for span in done:
             round.missing.remove(*span)
-        if self.history is not None and not round.spec.collect:
-            self.history.note_results(list(done))
+        if self.replay is not None and not round.spec.collect:
+            self.replay.note_results(list(done))
 
     def keep(self, round: RoundLedger, results: Results, payload: Payload) -> None:
-        if self.history is not None:
-            self.history.note_results(results.spans)
+        if self.replay is not None:
+            self.replay.note_results(results.spans)
         if round.spec.snapshot:
             round.size += payload_bytes(payload)
             if round.size > limits.SNAPSHOT_BYTES:
@@ -73,29 +73,29 @@ class Safekeeping:
             self.checkpoint.keep(round.spec, round.arguments_digest, results, payload, can_join=can_join)
 
     def end(self, round: RoundLedger) -> None:
-        if self.history is None:
+        if self.replay is None:
             return
         if round.spec.snapshot:
-            self._end_snapshot(round, self.history)
+            self._end_snapshot(round, self.replay)
         elif not round.spec.collect:
-            self._end_step(round, self.history)
+            self._end_step(round, self.replay)
 
-    def _end_step(self, round: RoundLedger, history: History) -> None:
+    def _end_step(self, round: RoundLedger, replay: ReplayLog) -> None:
         seconds = round.ended_s - round.started_s
         if not (round.missing or round.failures):
-            history.add(round.arguments, 0.0 if round.restored else seconds, round.end)
+            replay.add(round.arguments, 0.0 if round.restored else seconds, round.end)
             return
         why = f"round {round.spec.number} failed or was cancelled part of the way through"
-        history.give_up(why, seconds)
+        replay.give_up(why, seconds)
         if self.checkpoint is not None and self.checkpoint.is_recording:
             # Replaying would not give the state that the grains have now.
             self.checkpoint.is_recording = False
             self._warning = f"{self._spec.name} is no longer checkpointed, since {why}: a new run goes on from there"
 
-    def _end_snapshot(self, round: RoundLedger, history: History) -> None:
+    def _end_snapshot(self, round: RoundLedger, replay: ReplayLog) -> None:
         if round.missing or round.failures or round.error:
-            history.note_failed_snapshot()
-            if (round.failures and not history.is_broken) or isinstance(round.error, LimitExceeded):
+            replay.note_failed_snapshot()
+            if (round.failures and not replay.is_broken) or isinstance(round.error, LimitExceeded):
                 log.warning(
                     "grainflow: the state of %s could not be saved, so a lost grain replays more rounds",
                     self._spec.name,
@@ -108,11 +108,11 @@ class Safekeeping:
             for (start, stop), part in zip(message.spans, payload, strict=True)
         ]
         was_rebuilt = round.end is None or round.end.times.init_s
-        history.rebase(round.spec.number, blocks, 0.0 if was_rebuilt else round.ended_s - round.started_s)
+        replay.rebase(round.spec.number, blocks, 0.0 if was_rebuilt else round.ended_s - round.started_s)
         if self.checkpoint is not None and self.checkpoint.is_recording:
             self.checkpoint.keep_snapshot(round.spec.number, blocks)
 
     def close(self) -> None:
-        self.history = None
+        self.replay = None
         if self.checkpoint is not None:
             self.checkpoint.close()

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from grainflow import options as checks
-from grainflow.engine import pickling, results
-from grainflow.engine.calls import ListCall, RoundCall
+from grainflow.calls import results
+from grainflow.calls.base import ListCall, RoundCall
+from grainflow.calls.prepare import Submission, prepare
 from grainflow.engine.connection import Connection
-from grainflow.engine.rounds import Arrival, RoundLedger
-from grainflow.engine.submission import Submission, prepare
+from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.round import Round
+from grainflow.shipping import pickling
 from grainflow_protocol import failures, payloads, program, values
 from grainflow_protocol.tree import new_fold
 from grainflow_protocol.wire import limits

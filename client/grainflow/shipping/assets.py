@@ -19,7 +19,7 @@ from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import MODULE_KEY, Asset, JobEnvironment, Want, plain_text
 
 
-class Library:
+class AssetStore:
     def __init__(self, client: int, *, is_local: bool) -> None:
         """`is_local`: the workers share this machine's files."""
         self._client = client
@@ -60,7 +60,7 @@ class Library:
         self._watches[name].check(archive)
         return archive
 
-    def shelf(self) -> Shelf:
+    def for_job(self) -> JobAssets:
         """As things are now. Only modules that workers have used are looked at, so most jobs pay next to nothing."""
         with self._lock:
             modules: dict[str, Archive] = {}
@@ -83,7 +83,7 @@ class Library:
                 folder,
                 _log_levels(),
             )
-        return Shelf(self, environment, modules, list(uploaded.values()))
+        return JobAssets(self, environment, modules, list(uploaded.values()))
 
 
 def _log_levels() -> dict[str, int]:
@@ -110,14 +110,14 @@ def _read_upload(name: str, path: str, reader: files.Reader) -> Archive:
         return reader.last  # it was a temporary file
 
 
-class Shelf:
+class JobAssets:
     """One job's versions. They never change, so a worker that joins late gets the same as the others."""
 
     def __init__(
-        self, library: Library, environment: JobEnvironment, modules: dict[str, Archive], uploads: list[Archive]
+        self, asset_store: AssetStore, environment: JobEnvironment, modules: dict[str, Archive], uploads: list[Archive]
     ) -> None:
         self.environment = environment
-        self._library = library
+        self._store = asset_store
         self._modules = modules
         self._uploads = uploads
 
@@ -127,7 +127,7 @@ class Shelf:
             name = key.removeprefix(MODULE_KEY)
             try:
                 archive = self._modules.get(name) or (
-                    self._library.module(name) if self.environment.has_module(name) else None
+                    self._store.module(name) if self.environment.has_module(name) else None
                 )
             except (OSError, GrainflowError) as error:
                 return Asset(want.job, key, refusal=plain_text(str(error), 2000)), NO_PAYLOAD

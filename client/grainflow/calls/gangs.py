@@ -8,10 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from grainflow import options as checks
-from grainflow.engine.calls import ListCall
+from grainflow.calls.base import ListCall
+from grainflow.calls.prepare import Submission, freeze_arguments, prepare
 from grainflow.engine.connection import Connection
-from grainflow.engine.rounds import RoundLedger
-from grainflow.engine.submission import Submission, freeze_arguments, prepare
+from grainflow.ledger.round import RoundLedger
 from grainflow.options import GangOptions, Options
 from grainflow_protocol import failures
 from grainflow_protocol.errors import GrainTimeout, LimitExceeded, NoWorkers, WorkerLost

@@ -8,12 +8,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from grainflow.engine import partial, results
+from grainflow.calls import results
+from grainflow.calls.prepare import Submission
+from grainflow.engine import partial
 from grainflow.engine.connection import Connection
-from grainflow.engine.items import IteratorItems
-from grainflow.engine.rounds import Arrival, RoundLedger
-from grainflow.engine.submission import Submission
+from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.round import Round
+from grainflow.shipping.items import IteratorItems
 from grainflow_protocol import failures
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.wire import limits

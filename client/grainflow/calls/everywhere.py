@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from grainflow import options as checks
-from grainflow.engine.calls import Call, ListCall
+from grainflow.calls.base import Call, ListCall
+from grainflow.calls.prepare import prepare
+from grainflow.calls.status import StatusCall
 from grainflow.engine.connection import Connection
-from grainflow.engine.status import StatusCall
-from grainflow.engine.submission import prepare
 from grainflow.options import Options
 from grainflow_protocol.errors import NoWorkers
 from grainflow_protocol.program import WithoutItem

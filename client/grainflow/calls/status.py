@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from grainflow import options as checks
-from grainflow.engine.calls import Call
+from grainflow.calls.base import Call
 from grainflow.engine.connection import Connection, log
 from grainflow_protocol.errors import NoWorkers
 from grainflow_protocol.wire.messages import Status

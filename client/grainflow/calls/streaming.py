@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from grainflow.engine import partial, results
-from grainflow.engine.calls import RoundCall
+from grainflow.calls import results
+from grainflow.calls.base import RoundCall
+from grainflow.calls.prepare import Submission
+from grainflow.engine import partial
 from grainflow.engine.connection import Connection
-from grainflow.engine.rounds import Arrival
-from grainflow.engine.submission import Submission
+from grainflow.ledger.round import Arrival
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Failed
 
