@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from grainflow_gpuworker.host.reinstall import CUDA_13_LIBRARIES, torch_requirement
+from grainflow_gpuworker.host.installation import CUDA_12_LIBRARIES, CUDA_13_LIBRARIES
+from grainflow_gpuworker.host.reinstall import torch_requirement
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,7 +20,7 @@ pytestmark = [
 ]
 
 ROOT = Path(__file__).parents[2]
-LIBRARIES = {13: set(CUDA_13_LIBRARIES), 12: {f"{name}-cu12" for name in CUDA_13_LIBRARIES}}
+LIBRARIES = {12: set(CUDA_12_LIBRARIES), 13: set(CUDA_13_LIBRARIES)}
 # An older pip downloads every wheel that it has chosen, even in a dry run.
 PIP = ["uv", "tool", "run", "--python", sys.executable, "--from", "pip>=25.3", "pip"]
 

@@ -98,11 +98,20 @@ def test_cupy_follows_pytorch_where_the_host_can_run_either(advise, cupy, cuda):
     ]
 
 
+def test_cuda_12_libraries_that_an_upgrade_of_pytorch_left_behind_are_removed(advise):
+    found = installed(*CUDA_13, "torch", "nvidia-cusolver-cu12", cupy_cuda=13, torch_cuda=13)
+    assert "PyTorch will load the CUDA 12 libraries" in found.clashes()
+    assert steps(advise(found)) == [
+        "uninstall -y cupy-cuda13x nvidia-cusolver-cu12",
+        "install grainflow[cuda13] torch==2.0",
+    ]
+
+
 @pytest.mark.parametrize(("card", "torch"), [(VOLTA, "torch>=2.6,<2.11"), (PASCAL, "torch>=2.6,<2.8")])
 def test_a_pytorch_that_the_card_cannot_run_is_replaced_with_all_that_was_built_for_it(advise, card, torch):
     wheels = [*CUDA_12, "nvidia-cublas", "torch", "torchvision", "nvidia-nccl-cu12", "nvidia-nccl-cu13", "nvidia-ml-py"]
     assert steps(advise(installed(*wheels, torch_cuda=13), card=card)) == [
-        "uninstall -y cupy-cuda12x nvidia-cublas torch torchvision nvidia-nccl-cu13 nvidia-nccl-cu12",
+        "uninstall -y cupy-cuda12x nvidia-cublas nvidia-nccl-cu13 nvidia-nccl-cu12 torch torchvision",
         f"install grainflow[cuda12] {torch} torchvision",
     ]
 

@@ -8,6 +8,20 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+# CuPy loads these before their `-cu12` twins, whichever CUDA it was built for.
+CUDA_13_LIBRARIES = (
+    "nvidia-cublas",
+    "nvidia-cuda-nvrtc",
+    "nvidia-cuda-runtime",
+    "nvidia-cufft",
+    "nvidia-curand",
+    "nvidia-cusolver",
+    "nvidia-cusparse",
+    "nvidia-nvjitlink",
+)
+# PyTorch loads these first, whichever CUDA it was built for, and CuPy then takes them for its own.
+CUDA_12_LIBRARIES = tuple(f"{name}-cu12" for name in CUDA_13_LIBRARIES)
+
 
 class Installation(NamedTuple):
     """Each `_cuda` field is a major version of CUDA, or None if that part is missing or does not tell."""
@@ -27,6 +41,8 @@ class Installation(NamedTuple):
         """What does not belong together, in words, or "" if all does. Kernels may run in spite of a clash."""
         if len(self.cupy_wheels) > 1:
             return f"{' and '.join(self.cupy_wheels)} overwrite each other"
+        if self.cupy_cuda == self.torch_cuda == 13 and self.wheels.keys() & CUDA_12_LIBRARIES:
+            return "CuPy and PyTorch are for CUDA 13, but PyTorch will load the CUDA 12 libraries that are here too"
         parts = {"NVRTC is": self.nvrtc_cuda, "the headers are": self.headers_cuda, "PyTorch is": self.torch_cuda}
         odd = [f"{part} for CUDA {cuda}" for part, cuda in parts.items() if cuda not in (None, self.cupy_cuda)]
         return f"CuPy is for CUDA {self.cupy_cuda}, but {' and '.join(odd)}" if odd and self.cupy_cuda else ""

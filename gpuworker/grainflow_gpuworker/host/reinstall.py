@@ -5,19 +5,8 @@ from __future__ import annotations
 import shlex
 import sys
 
-from grainflow_gpuworker.host.installation import Installation
+from grainflow_gpuworker.host.installation import CUDA_13_LIBRARIES, Installation
 
-# CuPy loads these before their `-cu12` twins, whichever CUDA it was built for.
-CUDA_13_LIBRARIES = (
-    "nvidia-cublas",
-    "nvidia-cuda-nvrtc",
-    "nvidia-cuda-runtime",
-    "nvidia-cufft",
-    "nvidia-curand",
-    "nvidia-cusolver",
-    "nvidia-cusparse",
-    "nvidia-nvjitlink",
-)
 BUILT_FOR_ONE_TORCH = ("torchaudio", "torchvision")
 OLDEST_CARD_FOR_TORCH_2_8 = (7, 0)
 
@@ -37,11 +26,13 @@ def reinstall_command(found: Installation, cuda: int, torch: str) -> str:
     remove, add = found.cupy_wheels, [f"grainflow[cuda{cuda}]"]
     if cuda == 12:
         remove += CUDA_13_LIBRARIES
+    if found.torch_cuda is not None:
+        remove += _left_by_other_torch(found, cuda)
     if found.torch_cuda == cuda:
         add.append(f"torch=={found.wheels['torch']}")  # pip heeds the pins only of what it is asked for
     elif found.torch_cuda is not None:
         companions = [name for name in BUILT_FOR_ONE_TORCH if name in found.wheels]
-        remove += ["torch", *companions, *_sharing_files(found)]
+        remove += ["torch", *companions]
         add += [torch, *companions]
     commands = [_pip(found, "install", add)]
     if remove := [name for name in remove if name in found.wheels]:
@@ -49,10 +40,11 @@ def reinstall_command(found: Installation, cuda: int, torch: str) -> str:
     return " && ".join(commands)
 
 
-def _sharing_files(found: Installation) -> list[str]:
-    """NCCL, cuDNN and their kin use the same paths for both CUDAs, so either wheel may hold the other's files."""
-    names = sorted(name for name in found.wheels if name.startswith("nvidia-") and name.endswith("-cu13"))
-    return [twin for name in names for twin in (name, name.removesuffix("13") + "12")]
+def _left_by_other_torch(found: Installation, cuda: int) -> list[str]:
+    """The other CUDA's wheels, each with its twin: NCCL, cuDNN and their kin use the same paths for both."""
+    suffix = "-cu12" if cuda == 13 else "-cu13"
+    names = sorted(name for name in found.wheels if name.startswith("nvidia-") and name.endswith(suffix))
+    return [twin for name in names for twin in (name, f"{name.removesuffix(suffix)}-cu{cuda}")]
 
 
 def _pip(found: Installation, action: str, names: list[str]) -> str:
