@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 from grainflow import options as checks
 from grainflow.calls.base import Call, ListCall
-from grainflow.calls.cancelling import CancelCall
 from grainflow.calls.everywhere import EverywhereCall
 from grainflow.calls.gangs import GangCall, prepare_gang
 from grainflow.calls.prepare import prepare
 from grainflow.calls.reducing import ReduceCall
-from grainflow.calls.status import StatusCall
+from grainflow.calls.status import CancelCall, StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
+from grainflow.engine.loader import Loader
 from grainflow.flow import AsyncFlow
 from grainflow.futures.sessions import remembered
 from grainflow.job import BaseHandle, BaseJob
@@ -113,28 +113,33 @@ class AsyncClient:
 
     @property
     def address(self) -> str:
+        """The broker's address."""
         return (self._session or self._connect_now()).connection.address
 
     @property
     def cluster(self) -> LocalCluster | None:
+        """The embedded cluster that this client started or was given."""
         return (self._session or self._connect_now()).cluster
 
     async def map(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> list[R]:
+        """The list of `fn(item)`."""
         submission = prepare("whole", fn, items, None, options, is_async=True)
-        call = ListCall(await self._connection(), submission)
+        call = ListCall(Loader(await self._connection(), submission))
         await _drive(call)
         return call.outcome()
 
     def imap(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> AsyncStream[R]:
+        """`fn(item)` for each item, in order and in bounded memory, for `async for`."""
         return AsyncStream(self._read(prepare("stream", fn, items, None, options), ordered=True))
 
     def as_completed(
         self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]
     ) -> AsyncStream[tuple[int, R]]:
+        """`(index, fn(item))` for each item, as they finish, for `async for`."""
         return AsyncStream(self._read(prepare("stream", fn, items, None, options), ordered=False))
 
     async def _read(self, submission: Any, *, ordered: bool) -> AsyncGenerator[Any, None]:
-        call = StreamCall(await self._connection(), submission, ordered=ordered)
+        call = StreamCall(Loader(await self._connection(), submission), ordered=ordered)
         try:
             while await _drive(call) and (chunk := call.next_chunk()) is not None:
                 for result in chunk[1] if ordered else enumerate(chunk[1], chunk[0]):
@@ -151,8 +156,9 @@ class AsyncClient:
         initial: Any = ...,
         **options: Unpack[Options],
     ) -> Any:
+        """All the `fn(item)` joined by `reduce`, as in `Client.map_reduce`."""
         submission = prepare("whole", fn, items, checks.function("reduce", reduce), options, is_async=True)
-        call = ReduceCall(await self._connection(), submission, initial=() if initial is ... else (initial,))
+        call = ReduceCall(Loader(await self._connection(), submission), initial=() if initial is ... else (initial,))
         await _drive(call)
         return call.outcome()
 
@@ -163,16 +169,18 @@ class AsyncClient:
         reduce: Callable[[Any, Any], Any] | None = None,
         **options: Unpack[Options],
     ) -> AsyncJob:
-        """Use it with `async with`, or await it."""
+        """Load a function or a `Grain` class with its items, to run many rounds. Use `async with`, or await it."""
         return AsyncJob(self._session or self._connect_now(), prepare("rounds", fn, items, reduce, options))
 
     async def gang(self, fn: Callable[..., R], size: int, *args: Any, **options: Unpack[GangOptions]) -> list[R]:
-        prepared = prepare_gang(fn, size, args, options)
-        call = GangCall(await self._connection(), *prepared, is_embedded=self.cluster is not None)
+        """The results, by rank, of `fn(comm, *args)` run on `size` devices at once. If one rank fails, all end."""
+        submission, round = prepare_gang(fn, size, args, options)
+        call = GangCall(Loader(await self._connection(), submission), round, is_embedded=self.cluster is not None)
         await _drive(call)
         return call.outcome()
 
     def flow(self, items: Iterable[T], **options: Unpack[Options]) -> AsyncFlow[T]:
+        """A lazy pipeline over `items`, whose endings are awaited."""
         return AsyncFlow(self, items, options)
 
     def executor(self, **options: Unpack[Options]) -> Executor:
@@ -196,24 +204,29 @@ class AsyncClient:
         return call.outcome()
 
     async def workers(self) -> list[WorkerRecord]:
+        """The workers that are connected now."""
         return await self.wait_for_workers(0)
 
     async def wait_for_workers(self, n: int, timeout: float | None = None) -> list[WorkerRecord]:
+        """Return once `n` workers have joined. Raises `NoWorkers` after `timeout` seconds."""
         call = StatusCall(await self._connection(), n, timeout)
         await _drive(call)
         return call.status.workers
 
     async def jobs(self, *, ended: bool = False) -> list[JobRecord]:
+        """The cluster's open jobs, other clients' too. With `ended`, the recent ones follow, the latest first."""
         call = StatusCall(await self._connection())
         await _drive(call)
         return call.status.jobs + (call.status.ended if ended else [])
 
     async def cancel(self, job: str | JobRecord | BaseJob) -> JobRecord:
+        """End any client's job, given by its name, its id or the start of that. Its owner's call raises `Cancelled`."""
         call = CancelCall(await self._connection(), job)
         await _drive(call)
         return call.outcome()
 
     async def close(self) -> None:
+        """Cancel this client's jobs, and stop its embedded cluster if it started one."""
         await asyncio.to_thread(self._close_now)
 
     def _close_now(self) -> None:
@@ -258,6 +271,7 @@ class AsyncStream(_Awaitable, Generic[R]):
         return await anext(self._results)
 
     async def aclose(self) -> None:
+        """Cancel the grains whose results have not been read."""
         await self._results.aclose()
 
 
@@ -265,22 +279,27 @@ class AsyncJob(BaseJob, _Awaitable):
     """`Job`, awaited."""
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Round:
+        """Run one round. Each grain is called as `fn(item, *args, **kwargs)`."""
         call = self._start(args, kwargs)
         await _drive(call)
         return call.as_round()
 
     def start(self, /, *args: Any, **kwargs: Any) -> AsyncRoundHandle:
+        """Start a round, and return at once. Rounds run in the order in which they were started."""
         return AsyncRoundHandle(self, self._start(args, kwargs))
 
     async def grains(self) -> list[Any]:
+        """Host copies of a staged job's grains, as they are after the rounds started so far."""
         call = self._collect()
         await _drive(call)
         return call.outcome()
 
     async def trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline of the rounds so far, with a track per lane, for Perfetto."""
         await asyncio.to_thread(self._trace, path)
 
     async def close(self) -> None:
+        """Cancel any rounds under way, and free the job's state on the workers."""
         self._close()
 
     async def __aenter__(self) -> Self:
@@ -294,10 +313,12 @@ class AsyncRoundHandle(BaseHandle, _Awaitable):
     """`RoundHandle`, with `result` and `as_completed` awaited."""
 
     async def result(self, timeout: float | None = None) -> Round:
+        """Wait for the round. After `timeout` seconds it raises `TimeoutError`, and the round goes on."""
         timeout = checks.optional_seconds("timeout", timeout)
         return self._result(await _drive(self._watch(), timeout), timeout)
 
     def as_completed(self) -> AsyncStream[tuple[int, Any]]:
+        """`(index, result)` for each grain, as they finish, for `async for`."""
         self._check_has_results()
         return AsyncStream(self._read())
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from grainflow import options as checks
 from grainflow.calls.base import ListCall
-from grainflow.calls.cancelling import CancelCall
 from grainflow.calls.everywhere import EverywhereCall
 from grainflow.calls.gangs import GangCall, prepare_gang
 from grainflow.calls.prepare import prepare
 from grainflow.calls.reducing import ReduceCall
-from grainflow.calls.status import StatusCall
+from grainflow.calls.status import CancelCall, StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
+from grainflow.engine.loader import Loader
 from grainflow.flow import Flow
 from grainflow.futures.sessions import remembered
 from grainflow.job import BaseJob, Job
@@ -54,6 +54,7 @@ class Client:
 
     @property
     def address(self) -> str:
+        """The broker's address."""
         return self._connection.address
 
     @property
@@ -63,7 +64,7 @@ class Client:
 
     def map(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> list[R]:
         """The list of `fn(item)`."""
-        call = ListCall(self._connection, prepare("whole", fn, items, None, options))
+        call = ListCall(Loader(self._connection, prepare("whole", fn, items, None, options)))
         call.drive()
         return call.outcome()
 
@@ -78,7 +79,8 @@ class Client:
         return self._stream(fn, items, options, ordered=False)
 
     def _stream(self, fn: Any, items: Any, options: Options, *, ordered: bool) -> Generator[Any, None, None]:
-        stream = self._read(StreamCall(self._connection, prepare("stream", fn, items, None, options), ordered=ordered))
+        loader = Loader(self._connection, prepare("stream", fn, items, None, options))
+        stream = self._read(StreamCall(loader, ordered=ordered))
         next(stream)  # into its `try`, so that even one that is never read cancels its job
         return stream
 
@@ -106,7 +108,7 @@ class Client:
         The value is the same, bit for bit, for any number and speed of workers. `initial` is applied once.
         """
         submission = prepare("whole", fn, items, checks.function("reduce", reduce), options)
-        call = ReduceCall(self._connection, submission, initial=() if initial is ... else (initial,))
+        call = ReduceCall(Loader(self._connection, submission), initial=() if initial is ... else (initial,))
         call.drive()
         return call.outcome()
 
@@ -122,7 +124,8 @@ class Client:
 
     def gang(self, fn: Callable[..., R], size: int, *args: Any, **options: Unpack[GangOptions]) -> list[R]:
         """The results, by rank, of `fn(comm, *args)` run on `size` devices at once. If one rank fails, all end."""
-        call = GangCall(self._connection, *prepare_gang(fn, size, args, options), is_embedded=self.cluster is not None)
+        submission, round = prepare_gang(fn, size, args, options)
+        call = GangCall(Loader(self._connection, submission), round, is_embedded=self.cluster is not None)
         call.drive()
         return call.outcome()
 
@@ -151,6 +154,7 @@ class Client:
         return call.outcome()
 
     def workers(self) -> list[WorkerRecord]:
+        """The workers that are connected now."""
         return self.wait_for_workers(0)
 
     def wait_for_workers(self, n: int, timeout: float | None = None) -> list[WorkerRecord]:

@@ -91,6 +91,7 @@ class LocalCluster:
         return answer
 
     def close(self) -> None:
+        """Stop the broker and the workers, and remove the socket."""
         self._stop()
 
     def __enter__(self) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from grainflow import flow_stages as stages
 from grainflow import options as checks
@@ -13,13 +13,18 @@ from grainflow.options import Options
 from grainflow_protocol import values
 from grainflow_protocol.program import in_place
 
-if TYPE_CHECKING:
-    from grainflow.async_client import AsyncClient
-    from grainflow.client import Client
-
 T = TypeVar("T")
 R = TypeVar("R")
 K = TypeVar("K", bound=Hashable)
+
+
+class _Client(Protocol):
+    """The two calls that a flow needs of a `Client` or an `AsyncClient`."""
+
+    @property
+    def map(self) -> Callable[..., Any]: ...
+    @property
+    def map_reduce(self) -> Callable[..., Any]: ...
 
 
 class _Source:
@@ -122,11 +127,12 @@ def _flattened(results: list[Any]) -> list[Any]:
 class Flow(_Flow, Generic[T]):
     """Nothing runs until an ending is called. A stage gives a new flow, and leaves this one as it is."""
 
-    def __init__(self, client: Client, items: Iterable[T], options: Options) -> None:
+    def __init__(self, client: _Client, items: Iterable[T], options: Options) -> None:
         super().__init__(items, options)
         self._client = client
 
     def map(self, fn: Callable[[T], R]) -> Flow[R]:
+        """`fn(value)` for each value."""
         return self._then(stages.Map, fn)  # type: ignore[return-value]
 
     def filter(self, fn: Callable[[T], Any]) -> Flow[T]:
@@ -142,10 +148,12 @@ class Flow(_Flow, Generic[T]):
         return self._then(stages.FlatMap, fn)  # type: ignore[return-value]
 
     def to_list(self) -> list[T]:
+        """Run the flow, and give its values in the items' order."""
         listed: list[T] = self._run(self._to_list())
         return listed
 
     def count(self) -> int:
+        """Run the flow, and give the number of its values."""
         return int(self._run(self._count()))
 
     def sum(self) -> Any:
@@ -153,6 +161,7 @@ class Flow(_Flow, Generic[T]):
         return self._run(self._sum())
 
     def mean(self) -> Any:
+        """Run the flow, and give the sum of its values over their number."""
         return self._run(self._mean())
 
     def reduce(self, reduce: Callable[[Any, Any], Any], initial: Any = ...) -> Any:
@@ -184,36 +193,45 @@ class Flow(_Flow, Generic[T]):
 class AsyncFlow(_Flow, Generic[T]):
     """`Flow`, with its endings awaited."""
 
-    def __init__(self, client: AsyncClient, items: Iterable[T], options: Options) -> None:
+    def __init__(self, client: _Client, items: Iterable[T], options: Options) -> None:
         super().__init__(items, options)
         self._client = client
 
     def map(self, fn: Callable[[T], R]) -> AsyncFlow[R]:
+        """`fn(value)` for each value."""
         return self._then(stages.Map, fn)  # type: ignore[return-value]
 
     def filter(self, fn: Callable[[T], Any]) -> AsyncFlow[T]:
+        """The values for which `fn` is true."""
         return self._then(stages.Filter, fn)
 
     def choose(self, fn: Callable[[T], R | None]) -> AsyncFlow[R]:
+        """`map`, without the results that are `None`."""
         return self._then(stages.Choose, fn)  # type: ignore[return-value]
 
     def flat_map(self, fn: Callable[[T], Iterable[R]]) -> AsyncFlow[R]:
+        """Each value of each iterable that `fn` gives."""
         return self._then(stages.FlatMap, fn)  # type: ignore[return-value]
 
     async def to_list(self) -> list[T]:
+        """Run the flow, and give its values in the items' order."""
         listed: list[T] = await self._run(self._to_list())
         return listed
 
     async def count(self) -> int:
+        """Run the flow, and give the number of its values."""
         return int(await self._run(self._count()))
 
     async def sum(self) -> Any:
+        """Run the flow, and add its values with `gf.add`. With no values it is 0."""
         return await self._run(self._sum())
 
     async def mean(self) -> Any:
+        """Run the flow, and give the sum of its values over their number."""
         return await self._run(self._mean())
 
     async def reduce(self, reduce: Callable[[Any, Any], Any], initial: Any = ...) -> Any:
+        """Run the flow, and join its values, as in `Flow.reduce`."""
         return await self._run(self._reduce(reduce, initial))
 
     async def fold_by(
@@ -223,6 +241,7 @@ class AsyncFlow(_Flow, Generic[T]):
         initial: Any = ...,
         combine: Callable[[Any, Any], Any] | None = None,
     ) -> dict[K, Any]:
+        """Run the flow, and give a total for each key, as in `Flow.fold_by`."""
         totals: dict[K, Any] = await self._run(self._fold_by(key, fold, initial, combine))
         return totals
 

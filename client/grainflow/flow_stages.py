@@ -1,4 +1,7 @@
-"""The part of a flow that runs on the workers: a chain of stages, and the ending that makes a grain of it."""
+"""The part of a flow that runs on the workers: a chain of stages, and the ending that makes a grain of it.
+
+Checkpoints hold fingerprints of these objects, so this module's path, its names and their attributes must stay.
+"""
 
 from __future__ import annotations
 

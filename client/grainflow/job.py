@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from grainflow import options as checks
 from grainflow.calls.base import Call, ListCall
-from grainflow.calls.prepare import Submission, freeze_arguments
+from grainflow.calls.prepare import freeze_arguments
 from grainflow.calls.reducing import ReduceCall
 from grainflow.engine import partial
+from grainflow.engine.loader import Loader, Submission
 from grainflow.ledger.round import RoundLedger
 from grainflow.round import Round
 from grainflow.session import Session
+from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.wire.messages import State
 
 
@@ -24,54 +26,55 @@ class BaseJob:
 
     def __init__(self, session: Session, submission: Submission) -> None:
         self._session = session
-        self._submission = submission
-        session.connection.furnish(submission.ledger)
+        self._loader = Loader(session.connection, submission)
+        self._ledger = self._loader.ledger
         with session.connection as connection:
-            connection.open(submission.ledger, submission.options.get("wait"))
-        weakref.finalize(self, connection.abandon, submission.ledger).atexit = False
+            self._loader.open()
+        weakref.finalize(self, connection.abandon, self._ledger).atexit = False
 
     @property
     def name(self) -> str:
-        return self._submission.ledger.spec.name
+        """The `name` option, or else the function's name."""
+        return self._ledger.spec.name
 
     @property
     def id(self) -> str:
         """As `client.jobs()` gives it, and `grainflow cancel` takes it."""
-        return f"{self._submission.ledger.id:016x}"
+        return f"{self._ledger.id:016x}"
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall | ReduceCall:
-        kind = ListCall if self._submission.reduce is None else ReduceCall
-        checkpoint = self._submission.ledger.checkpoint
+        kind = ListCall if self._loader.reduce is None else ReduceCall
+        checkpoint = self._loader.checkpoint
         digest = "" if checkpoint is None else checkpoint.digest_arguments((args, kwargs))
         round = RoundLedger(freeze_arguments(args, kwargs))
         round.arguments_digest = digest
-        return kind(self._session.connection, self._submission, round)
+        return kind(self._loader, round)
 
     def _collect(self) -> ListCall:
-        if self._submission.ledger.spec.state is State.NONE:
+        if self._ledger.spec.state is State.NONE:
             raise TypeError(f"{self.name} is a function, and only a Grain class has grains with state")
-        return ListCall(self._session.connection, self._submission, RoundLedger(collect=True))
+        return ListCall(self._loader, RoundLedger(collect=True))
 
     def _trace(self, path: str | os.PathLike[str]) -> None:
         from grainflow.display import trace
 
-        timelines = self._submission.ledger.timelines
+        timelines = self._ledger.timelines
         assert timelines is not None
         trace.write(path, self.name, list(timelines.entries.copy()), timelines.is_whole)
 
     def _close(self) -> None:
         with self._session.connection as connection:
-            connection.close_job(self._submission.ledger, f"the job {self.name} was closed")
-        if (checkpoint := self._submission.ledger.checkpoint) is not None:
+            connection.close_job(self._ledger, Cancelled(f"the job {self.name} was closed"))
+        if (checkpoint := self._loader.checkpoint) is not None:
+            checkpoint.close()
             checkpoint.check_written()
 
     def __reduce__(self) -> Any:
         raise TypeError("a job stays in its client's process, so a grain cannot use it")
 
     def __repr__(self) -> str:
-        ledger = self._submission.ledger
-        closed = " (closed)" * ledger.is_closed
-        return f"<grainflow.{type(self).__name__} {self.name!r}, {ledger.items.total} grains{closed}>"
+        closed = " (closed)" * self._ledger.is_closed
+        return f"<grainflow.{type(self).__name__} {self.name!r}, {self._ledger.total} grains{closed}>"
 
 
 class Job(BaseJob):
@@ -98,6 +101,7 @@ class Job(BaseJob):
         self._trace(path)
 
     def close(self) -> None:
+        """Cancel any rounds under way, and free the job's state on the workers."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -120,6 +124,7 @@ class BaseHandle:
         return self._call.done_count
 
     def done(self) -> bool:
+        """Whether the round has ended, in any way."""
         return self._call.round.is_over
 
     def cancel(self) -> bool:
@@ -177,6 +182,7 @@ class _Watch(Call):
 
     def __init__(self, call: ListCall | ReduceCall, lock: threading.Lock, seen: int | None) -> None:
         super().__init__(call.connection)
+        self.loader = call.loader
         self._call, self._lock, self._seen = call, lock, seen
 
     def _has_news(self) -> bool:

@@ -18,6 +18,8 @@ from grainflow_protocol.wire.messages import Route
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `map`, `job` and the other calls. docs/api.md explains each."""
+
     name: str | None
     seed: int | None
     setup: Callable[[Any], Any] | None
@@ -40,6 +42,8 @@ class Options(TypedDict, total=False):
 
 
 class GangOptions(TypedDict, total=False):
+    """The keyword options of `gang`. docs/gangs.md explains each."""
+
     name: str | None
     seed: int | None
     setup: Callable[[Any], Any] | None

@@ -63,7 +63,7 @@ class Round:
         return describe(self)
 
     def _repr_html_(self) -> str:
-        from grainflow.display.notebook import round_view
+        from grainflow.display.round import round_view
 
         return round_view(self)
 

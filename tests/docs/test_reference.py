@@ -95,7 +95,7 @@ def test_the_reference_has_every_option_with_its_default():
     assert sorted(defined(table)) == sorted(gf.Options.__annotations__)
 
     def effect(**options):
-        return prepare("whole", abs, [1], None, {"seed": 1, "needs": gf.Needs(), **options}).ledger.spec
+        return prepare("whole", abs, [1], None, {"seed": 1, "needs": gf.Needs(), **options}).spec
 
     literals = dict(re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", table, re.MULTILINE))
     assert "retries" in literals and effect(retries=1) != effect()

@@ -3,12 +3,14 @@
 A script is a generator. It yields a call to wait for it, or a number of seconds to sleep.
 """
 
+from types import SimpleNamespace
+
 from grainflow.calls.base import ListCall
 from grainflow.calls.gangs import GangCall
-from grainflow.calls.prepare import Submission, freeze_arguments
+from grainflow.calls.prepare import freeze_arguments
 from grainflow.calls.reducing import ReduceCall
 from grainflow.calls.streaming import StreamCall
-from grainflow.ledger.job import Ledger
+from grainflow.engine.loader import Loader, Submission
 from grainflow.ledger.round import RoundLedger
 from grainflow.shipping import items as sources
 from grainflow_protocol import payloads
@@ -25,7 +27,7 @@ class Client:
     def __init__(self, world, script, latency_s=1e-4):
         self.world = world
         self.is_done = False
-        self.pump = self
+        self.pump = self.asset_store = self
         self.ledgers = {}
         self.dialer = Dialer(world, m.Hello("client", world.new_id(), "3"), self, latency_s)
         self._script = script(self)
@@ -47,25 +49,28 @@ class Client:
             **spec,
         )
         reduce = (join if spec.reproducible else mix) if reduces else None
-        ledger = Ledger(key, spec, payloads.dump(Program(key, None, reduce, items.indices)), items, tolerated)
+        program = payloads.dump(Program(key, None, reduce, items.indices))
+        loader = Loader(
+            self, Submission(spec, program, items, tolerated, {"progress": False, "errors": "return"}, reduce)
+        )
+        loader.ledger.id = key  # a random one would give each run other frames
         if rounds:
-            self.open(ledger, None)
-        return Submission(ledger, {"progress": False, "errors": "return"}, reduce)
+            loader.open()
+        return loader
 
-    def start(self, submission, argument=None, *, collect=False):
+    def start(self, loader, argument=None, *, collect=False):
         round = None
-        if submission.ledger.spec.rounds:
+        if loader.ledger.spec.rounds:
             round = RoundLedger(None if argument is None else freeze_arguments((argument,), {}), collect=collect)
-        return (ReduceCall if submission.reduce and not collect else ListCall)(self, submission, round)
+        return (ReduceCall if loader.reduce and not collect else ListCall)(loader, round)
 
     def gang(self, work, requirements=None, oversubscribe=False, **spec):
         gang = m.GangSpec(work.count, oversubscribe=oversubscribe)
-        submission = self.prepare(work, gang=gang, requirements=requirements or m.Requirements(), lanes=1, **spec)
-        round = RoundLedger(freeze_arguments((bytes(work.padding),), {}))
-        return GangCall(self, submission, round, is_embedded=False)
+        loader = self.prepare(work, gang=gang, requirements=requirements or m.Requirements(), lanes=1, **spec)
+        return GangCall(loader, RoundLedger(freeze_arguments((bytes(work.padding),), {})), is_embedded=False)
 
-    def stream(self, submission, *, ordered):
-        return StreamCall(self, submission, ordered=ordered)
+    def stream(self, loader, *, ordered):
+        return StreamCall(loader, ordered=ordered)
 
     def abandon(self, ledger):
         ledger.close(Cancelled("closed"), self.world.now_s)
@@ -115,10 +120,26 @@ class Client:
         for ledger in self.ledgers.values():
             ledger.lose_link(self.world.now_s)
 
-    def furnish(self, ledger):
-        pass
+    def for_job(self):
+        return SimpleNamespace(environment=m.JobEnvironment())
 
-    def open(self, ledger, wait_s):
+    def running_user_code(self):
+        return self
+
+    def start_thread(self, serve, name):
+        """Reading items takes a while, in which the round or the link may end."""
+        self.world.after(self.world.reading_s, self._serve_requests, serve)
+
+    def _serve_requests(self, serve):
+        if not self.is_done:
+            serve()
+            self.on_served()
+            self.dialer.flush()
+
+    def close_job(self, ledger, error):
+        raise error
+
+    def open(self, ledger, wait_s, journal):
         ledger.send = self.dialer.send
         self.ledgers[ledger.id] = ledger
 

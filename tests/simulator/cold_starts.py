@@ -2,7 +2,6 @@
 
 from grainflow.calls.streaming import StreamCall
 from grainflow.futures.window import Window
-from grainflow.shipping.items import IteratorItems
 from grainflow_protocol import payloads
 from grainflow_protocol.wire.messages import State
 from simulator.work import Work
@@ -52,10 +51,9 @@ class _Executor(StreamCall):
         self._work, self._grain_s, self._waiting, self._out = work, grain_s, 0, 0
         self._window = Window(None)
         self._window.lanes = lanes
-        submission = client.prepare(work, source=iter, stream=True)
-        submission.ledger.items = items = IteratorItems(())
-        items.read = self._take_calls
-        super().__init__(client, submission, ordered=False)
+        loader = client.prepare(work, source=iter, stream=True)
+        loader.items.read = self._take_calls
+        super().__init__(loader, ordered=False)
 
     def map(self):
         self._waiting = self._work.count
@@ -70,7 +68,8 @@ class _Executor(StreamCall):
         return max(min(self._waiting, self._window.size("call") - self._out), 0)
 
     def _take_calls(self, most):
-        start, count = self.ledger.items.count, min(most, self._room())
+        start, count = self.loader.items.count, min(most, self._room())
+        self.loader.items.count += count
         self._waiting, self._out = self._waiting - count, self._out + count
         return [(start, start + count, payloads.dump(list(range(start, start + count))))] * bool(count), False
 

@@ -45,6 +45,7 @@ def run_with_faults(seed, *, faults=True):
         mock.patch.object(ReplayLog, "wants_snapshot", wants_snapshot),
     ):
         world = World(seed, jitter=draw.choice([0, 0.05, 0.5]), cache_bytes=8192 if is_tight else 1 << 28)
+        world.reading_s = [0.0, 0.0, 0.001, 0.05][seed // 4 % 4]
         add_host(world, draw, memory=2)  # this one never leaves for good
         for _ in range(draw.randrange(6)):
             add_host(world, draw)

@@ -16,7 +16,7 @@ def check_result(work, index, result, offset=0):
 
 def check_call(work, call, offset=0):
     outcome = call.outcome()
-    if call.submission.reduce:
+    if call.loader.reduce:
         assert (outcome.start, outcome.stop) == (0, work.count)
         assert outcome.total == sum(range(offset, offset + work.count))
         return

@@ -18,6 +18,7 @@ class World:
     def __init__(self, seed=0, *, jitter=0.0, is_checked=True, cache_bytes=limits.BROKER_CACHE_BYTES):
         self.random = random.Random(seed)
         self.now_s = 0.0
+        self.reading_s = 0.0  # how long a client takes to answer a pull
         self.sent_crc = 0  # of all the frames that brokers have sent
         self.works, self.hosts, self.clients, self.dialers = {}, [], [], []
         self.new_id = itertools.count(1).__next__

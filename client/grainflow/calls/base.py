@@ -9,14 +9,14 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from grainflow.calls import results
-from grainflow.calls.prepare import Submission
 from grainflow.engine import partial
 from grainflow.engine.connection import Connection
+from grainflow.engine.loader import Loader
 from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.round import Round
 from grainflow.shipping.items import IteratorItems
 from grainflow_protocol import failures
-from grainflow_protocol.errors import Cancelled
+from grainflow_protocol.errors import Cancelled, GrainflowError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Times
 
@@ -31,7 +31,10 @@ _FIRST = operator.itemgetter(0)
 
 
 class Call(ABC):
+    """One call of the client. `drive` runs it to its end, and the async client has its own loop for that."""
+
     tick_s = TICK_S
+    loader: Loader | None = None  # of the job whose requests a blocking caller serves as it waits
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -50,16 +53,25 @@ class Call(ABC):
     def drive(self, timeout_s: float | None = None) -> bool:
         """Block until `advance` is true, or until time is up. Ctrl-C, like any exception, cancels the call."""
         until_s = None if timeout_s is None else time.monotonic() + timeout_s
+        loader = self.loader if until_s is None else None  # slow items would overrun a time limit
+        is_ready = self.is_ready if loader is None else lambda: loader.has_work or self.is_ready()
         try:
+            if loader is not None:
+                loader.attend()
             while not self.advance():
                 left_s = self.tick_s if until_s is None else min(self.tick_s, until_s - time.monotonic())
                 if left_s <= 0:
                     return False
                 with self.connection:
-                    self.connection.wait(self.is_ready, left_s)
+                    self.connection.wait(is_ready, left_s)
+                if loader is not None:
+                    loader.serve()
         except BaseException as error:
             self.end_early(error)
             raise
+        finally:
+            if loader is not None:
+                loader.leave()
         return True
 
     def end_early(self, error: BaseException) -> None:
@@ -74,41 +86,60 @@ class Call(ABC):
 class RoundCall(Call):
     """One round of a job. Subclasses say what becomes of its results."""
 
-    is_lazy = False  # about reading its checkpoint
+    is_lazy = False  # it reads saved results from its checkpoint only as they are wanted
+    loader: Loader
 
-    def __init__(self, connection: Connection, submission: Submission, round: RoundLedger | None = None) -> None:
-        """With no `round`, the job is opened for this call alone."""
-        super().__init__(connection)
-        self.ledger = ledger = submission.ledger
-        self.submission = submission
+    def __init__(self, loader: Loader, round: RoundLedger | None = None) -> None:
+        """A job without rounds is opened for this call alone."""
+        super().__init__(loader.connection)
+        self.loader, self.ledger = loader, loader.ledger
         self.round = round or RoundLedger()
         self.error: BaseException | None = None
         self._bar: Bar | None = None
-        self._shows_progress = submission.options.get("progress")
+        self._shows_progress = loader.options.get("progress")
         self._credit: list[Arrival] = []
         try:
-            if isinstance(ledger.items, IteratorItems) and ledger.items.total is None:
-                ledger.items.keep(*ledger.items.read(_FIRST_READ))
-            if round is None:
-                connection.furnish(ledger)
-            with connection:
-                if round is None:
-                    connection.open(ledger, submission.options.get("wait"))
-                connection.check_open()
-                if ledger.is_closed:
-                    raise ledger.closed_error()
-                ledger.start(self.round, time.monotonic())
+            self._start()
         except BaseException:
-            if self.round in ledger.rounds.copy():  # a Ctrl-C that was held back until the request had gone
+            if self.round in self.ledger.rounds.copy():  # a Ctrl-C that was held back until the request had gone
                 self.cancel()
             self._close_checkpoint()
             raise
+
+    def _start(self) -> None:
+        loader, ledger, items = self.loader, self.ledger, self.loader.items
+        first_block = unreadable = None
+        if isinstance(items, IteratorItems):
+            blocks = items.read(_FIRST_READ)[0] if items.total is None else []
+            ledger.keep_items(blocks, items.count, has_ended=items.total is not None)
+        else:
+            try:
+                first_block = loader.first_block()
+            except GrainflowError as error:
+                unreadable = error
+        loader.attend()
+        try:
+            with self.connection as connection:
+                if not ledger.spec.rounds:
+                    loader.open()
+                connection.check_open()
+                if ledger.is_closed:
+                    raise ledger.closed_error()
+                ledger.start(self.round, time.monotonic(), first_block)
+                if unreadable is not None:
+                    ledger.fail(self.round, unreadable, time.monotonic())
+            if loader.checkpoint is not None:
+                loader.serve()
+        finally:
+            loader.leave()
 
     def is_ready(self) -> bool:
         return bool(self.round.arrivals or self.round.is_over or self.ledger.wanted_items or self.ledger.output)
 
     def _close_checkpoint(self) -> None:
-        if (checkpoint := self.ledger.checkpoint) is not None and not self.ledger.spec.rounds:
+        if (checkpoint := self.loader.checkpoint) is not None and (
+            self.ledger.is_closed or not self.ledger.spec.rounds
+        ):
             checkpoint.close()
             self.error = self.error or checkpoint.error
 
@@ -133,7 +164,7 @@ class RoundCall(Call):
         round = self.round
         if (wanted := self.ledger.wanted_items) is not None:
             self._read(wanted[1] - wanted[0])
-        if (checkpoint := self.ledger.checkpoint) is not None and checkpoint.error is not None:
+        if (checkpoint := self.loader.checkpoint) is not None and checkpoint.error is not None:
             with self.connection:
                 self.ledger.fail(round, checkpoint.error, time.monotonic())
         is_over = round.is_over  # read first: nothing arrives after it is set
@@ -151,16 +182,16 @@ class RoundCall(Call):
     def _take(self, arrival: Arrival) -> None: ...
 
     def _error(self) -> BaseException | None:
-        round, limit = self.round, self.submission.options.get("max_errors")
+        round, limit = self.round, self.loader.options.get("max_errors")
         if round.failure is None:
-            return round.error or self.ledger.items.error
+            return round.error or self.loader.items.error
         error = results.error_of(round.failure, self.ledger.spec)
         if limit is not None and round.failures > limit:
             failures.add_note(error, f"grainflow: {round.failures} grains failed, which is past max_errors={limit}")
         return error
 
     def _read(self, most: int) -> None:
-        items = self.ledger.items
+        items = self.loader.items
         assert isinstance(items, IteratorItems)
         blocks, has_ended = items.read(most)
         with self.connection:
@@ -196,7 +227,7 @@ class RoundCall(Call):
         if self._bar is None and self._shows_progress is False:
             self.tick_s = _QUIET_TICK_S
         if self._bar is not None:
-            self._bar.update(self.done_count, self.ledger.items.expected)
+            self._bar.update(self.done_count, self.loader.items.expected)
             if is_over:
                 self.hide_progress()
 
@@ -247,9 +278,9 @@ class RoundCall(Call):
 class ListCall(RoundCall):
     """Keeps every result."""
 
-    def __init__(self, connection: Connection, submission: Submission, round: RoundLedger | None = None) -> None:
+    def __init__(self, loader: Loader, round: RoundLedger | None = None) -> None:
         self.chunks: list[results.Chunk] = []  # as they arrived
-        super().__init__(connection, submission, round)
+        super().__init__(loader, round)
 
     def _take(self, arrival: Arrival) -> None:
         self.chunks += results.chunks_of(arrival, self.ledger.spec)

@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
 from grainflow import options as checks
 from grainflow.calls.base import Call, ListCall
 from grainflow.calls.prepare import prepare
 from grainflow.calls.status import StatusCall
 from grainflow.engine.connection import Connection
+from grainflow.engine.loader import Loader
 from grainflow.options import Options
 from grainflow_protocol.errors import NoWorkers
 from grainflow_protocol.program import WithoutItem
@@ -61,9 +60,8 @@ class EverywhereCall(Call):
                     return True
         while self._names and len(self._calls) < _AT_ONCE:
             name = self._names.popleft()
-            submission = prepare("whole", self._function, range(1), None, self._options)
-            submission.ledger.spec = replace(submission.ledger.spec, only=name)
-            self._calls[name] = ListCall(self.connection, submission)
+            submission = prepare("whole", self._function, range(1), None, self._options, only=name)
+            self._calls[name] = ListCall(Loader(self.connection, submission))
         return not self._calls
 
     def cancel(self) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from typing import Any
 
-from msgspec.structs import replace
-
 from grainflow import options as checks
 from grainflow.calls.base import ListCall
-from grainflow.calls.prepare import Submission, freeze_arguments, prepare
-from grainflow.engine.connection import Connection
+from grainflow.calls.prepare import freeze_arguments, prepare
+from grainflow.engine.loader import Loader, Submission
 from grainflow.ledger.round import RoundLedger
 from grainflow.options import GangOptions, Options
 from grainflow_protocol import failures
@@ -26,28 +25,22 @@ def prepare_gang(function: Any, size: Any, args: tuple[Any, ...], given: GangOpt
     if (size := checks.positive("size", size)) > limits.GANG_RANKS:
         raise LimitExceeded(f"size is {size}, and the limit is {limits.GANG_RANKS}")
     options, route, oversubscribe = checks.checked_for_gang(given)
-    plain: Options = {"progress": False, "needs": Needs(), **options, "lanes": 1}
-    submission = prepare("whole", function, range(size), None, plain)
-    spec = submission.ledger.spec
-    assert spec.requirements is not None
-    requirements = replace(spec.requirements, gpu=spec.requirements.gpu or route == "nccl")
-    submission.ledger.spec = replace(spec, requirements=requirements, gang=GangSpec(size, route, oversubscribe))
+    needs = options.get("needs", Needs())
+    if route == "nccl" and isinstance(needs, Needs):
+        needs = dataclasses.replace(needs, gpu=True)
+    plain: Options = {"progress": False, **options, "needs": needs, "lanes": 1}
+    submission = prepare("whole", function, range(size), None, plain, gang=GangSpec(size, route, oversubscribe))
     return submission, RoundLedger(freeze_arguments(args, {}))
 
 
 class GangCall(ListCall):
-    def __init__(
-        self, connection: Connection, submission: Submission, round: RoundLedger, *, is_embedded: bool
-    ) -> None:
-        self._can_grow = not is_embedded or "wait" in submission.options
+    def __init__(self, loader: Loader, round: RoundLedger, *, is_embedded: bool) -> None:
+        self._can_grow = not is_embedded or "wait" in loader.options
         self._too_large_since_s: float | None = None
         if is_embedded:
-            size = submission.ledger.items.total
-            submission.ledger.remedy = f"An embedded cluster does not grow: gf.LocalCluster({size}) sets its size"
-        connection.furnish(submission.ledger)
-        with connection:
-            connection.open(submission.ledger, submission.options.get("wait"))
-        super().__init__(connection, submission, round)
+            size = loader.items.total
+            loader.ledger.remedy = f"An embedded cluster does not grow: gf.LocalCluster({size}) sets its size"
+        super().__init__(loader, round)
 
     def advance(self) -> bool:
         if not self._can_grow:

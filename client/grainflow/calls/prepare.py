@@ -1,19 +1,20 @@
-"""From a call's arguments to a job's ledger."""
+"""From a call's arguments to a submission: checks the options, wraps the items and opens any checkpoint."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
+import operator
 import os
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from grainflow import options as checks
-from grainflow.ledger.job import Ledger
+from grainflow.engine.loader import Submission
+from grainflow.ledger.requests import Block
 from grainflow.options import Options
 from grainflow.shipping import items as sources
 from grainflow.shipping import pickling
-from grainflow_protocol import current
+from grainflow_protocol import current, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.grain import Grain
@@ -21,93 +22,120 @@ from grainflow_protocol.needs import Needs
 from grainflow_protocol.payloads import Access, Frozen
 from grainflow_protocol.program import Program
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.dialer import new_id
 from grainflow_protocol.wire.messages import JobSpec, Requirements, State, plain_text
+
+if TYPE_CHECKING:
+    from grainflow.journal.checkpoint import Checkpoint
 
 Kind = Literal["whole", "stream", "rounds"]
 _PLACING = frozenset({"needs", "weight", "limit", "exclusive"})
 
 
-class Submission(NamedTuple):
-    ledger: Ledger
-    options: Options
-    reduce: Callable[[Any, Any], Any] | None
-
-
 def prepare(
-    kind: Kind, function: Any, items: Any, reduce: Any, given: Options, *, is_async: bool = False
+    kind: Kind, function: Any, items: Any, reduce: Any, given: Options, /, *, is_async: bool = False, **fields: Any
 ) -> Submission:
-    if current.is_worker():
-        raise GrainflowError(
-            "a grain, or a module as a worker imports it, cannot start a job: that could wait for ever for "
-            "the worker that it is holding. Return the work to the client, and start it there"
-        )
-    options = checks.checked(given)
-    state = _state_of(function, kind, options)
-    checks.function("fn", function)
-    if reduce is not None:
-        checks.reducer(reduce)
-    returns_errors = options.get("errors") == "return"
-    if returns_errors and reduce is not None:
-        raise ValueError("errors='return' needs a list to put exceptions in, so it cannot be used with reduce")
-    if "max_errors" in options and not returns_errors:
-        raise ValueError("max_errors limits errors='return'; without that, the first error is raised")
-    if options.get("mended") and "checkpoint" not in options:
-        raise ValueError("mended lets a changed function go on from its checkpoint, and none is given")
-    request = Request(kind, function, reduce, options, state, _seed_bytes(options.get("seed")), is_async)
-    if (path := options.get("checkpoint")) is None:
-        return request.submission(request.source(items), request.seed or os.urandom(8))
+    """`fields` are those of the job's spec that no option sets. A checkpoint is untouched unless the call is sound."""
+    call = _Call(kind, function, reduce, given, is_async, fields)
+    if (path := call.options.get("checkpoint")) is None:
+        return call.submission(call.wrap(items), call.seed or os.urandom(8))
 
-    from grainflow.journal import opening
+    from grainflow.journal.checkpoint import Checkpoint
 
-    return opening.resume(request, items, path)
+    sources.check_iterable(items)
+    if isinstance(items, set | frozenset):
+        raise TypeError("a set has another order in each run, so it cannot be checkpointed: pass sorted(items)")
+    checkpoint = Checkpoint(os.fspath(path))
+    try:
+        submission = call.resumed_from(checkpoint, items)
+        checkpoint.claim()
+    except BaseException:
+        checkpoint.close()
+        raise
+    return submission
 
 
-class Request(NamedTuple):
+class _Call:
     """A call's arguments, checked, but for its items."""
 
-    kind: Kind
-    function: Any
-    reduce: Any
-    options: Options
-    state: State
-    seed: bytes | None
-    is_async: bool
+    def __init__(
+        self, kind: Kind, function: Any, reduce: Any, given: Options, is_async: bool, fields: dict[str, Any]
+    ) -> None:
+        if current.is_worker():
+            raise GrainflowError(
+                "a grain, or a module as a worker imports it, cannot start a job: that could wait for ever for "
+                "the worker that it is holding. Return the work to the client, and start it there"
+            )
+        self.options = options = checks.checked(given)
+        self.state = _state_of(function, kind, options)
+        checks.function("fn", function)
+        if reduce is not None:
+            checks.reducer(reduce)
+        self.returns_errors = options.get("errors") == "return"
+        if self.returns_errors and reduce is not None:
+            raise ValueError("errors='return' needs a list to put exceptions in, so it cannot be used with reduce")
+        if "max_errors" in options and not self.returns_errors:
+            raise ValueError("max_errors limits errors='return'; without that, the first error is raised")
+        if options.get("mended") and "checkpoint" not in options:
+            raise ValueError("mended lets a changed function go on from its checkpoint, and none is given")
+        self.kind, self.function, self.reduce, self.is_async, self.fields = kind, function, reduce, is_async, fields
+        self.seed = _seed_bytes(options.get("seed"))
 
-    def source(self, items: Any) -> sources.Items:
+    def wrap(self, items: Any) -> sources.Items:
         group = self.options.get("vectorize") or 1
         if self.kind == "rounds":
             return sources.for_rounds(items, group)
         return sources.for_one_pass(items, group, outlives_call=self.kind == "stream" or self.is_async)
 
-    def submission(self, source: sources.Items, seed: bytes) -> Submission:
+    def submission(self, items: sources.Items, seed: bytes) -> Submission:
         kind, function, reduce, options = self.kind, self.function, self.reduce, self.options
-        returns_errors = options.get("errors") == "return"
-        setup = options.get("setup")
-        most_errors = options.get("max_errors", limits.GRAINS) if returns_errors else 0
+        most_errors = options.get("max_errors", limits.GRAINS) if self.returns_errors else 0
         spec = JobSpec(
             name=plain_text(options.get("name") or pickling.name_of(function)),
-            function=pickling.digest(function),
+            function=self.fields.pop("function", None) or pickling.digest(function),
             seed=seed,
-            in_order=kind == "stream" or source.total is None,
+            in_order=kind == "stream" or items.total is None,
             paced=kind == "stream" or (kind == "whole" and reduce is not None),
             rounds=kind == "rounds",
             state=self.state,
             reduces=reduce is not None,
             reproducible=options.get("reproducible", True),
             lanes=lanes_of(options),
-            indexed=source.indices is not None,
+            indexed=items.indices is not None,
             retries=options.get("retries", 0),
             timeout_s=options.get("timeout") or 0.0,
             speculate=options.get("speculate", False),
             group=options.get("vectorize") or 0,
             max_errors=most_errors or 0,
             requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
+            **self.fields,
         )
         # A stream raises an error when its reader gets there, as a loop would.
-        tolerated = options.get("max_errors") if returns_errors else None if kind == "stream" else 0
-        program = pickling.dump_program(Program(function, setup, reduce, source.indices, Definitions()))
-        return Submission(Ledger(new_id(), spec, program, source, tolerated), options, reduce)
+        tolerated = options.get("max_errors") if self.returns_errors else None if kind == "stream" else 0
+        program = pickling.dump_program(Program(function, options.get("setup"), reduce, items.indices, Definitions()))
+        return Submission(spec, program, items, tolerated, options, reduce)
+
+    def resumed_from(self, checkpoint: Checkpoint, items: Any) -> Submission:
+        """Raises `CheckpointError` if the journal is another call's."""
+        if self.kind == "rounds" and not sources.is_sequence(items):
+            items = [values.detach(item) for item in items]  # an iterator may reuse what it yields
+        known = items if sources.is_sequence(items) else None
+        # Journals store these three names and the phrases of `_describe`, so they must not change.
+        code = {"the function": self.function, "setup": self.options.get("setup"), "reduce": self.reduce}
+        seed = checkpoint.check(self._describe(), code, known, self.seed, mended=self.options.get("mended", False))
+        source = self.wrap(checkpoint.watched(items) if known is None else items)
+        unfinished: list[Block] = []
+        if isinstance(source, sources.IteratorItems):
+            source.expected = operator.length_hint(items) or None
+            unfinished = checkpoint.fast_forward(source)
+        return self.submission(source, seed)._replace(checkpoint=checkpoint, unfinished_blocks=tuple(unfinished))
+
+    def _describe(self) -> str:
+        """Calls that this describes alike can share a journal."""
+        what = "a map" if self.reduce is None else "a reduction"
+        if self.reduce is not None and not self.options.get("reproducible", True):
+            what += " with reproducible=False"
+        of = {State.NONE: "a function", State.REBUILT: "a rebuildable Grain", State.CARRIED: "a Grain"}[self.state]
+        return f"rounds of {what} by {of}" if self.kind == "rounds" else what
 
 
 def lanes_of(options: Options) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 from grainflow import options as checks
 from grainflow.calls import results
 from grainflow.calls.base import ListCall, RoundCall
-from grainflow.calls.prepare import Submission, prepare
-from grainflow.engine.connection import Connection
+from grainflow.calls.prepare import prepare
+from grainflow.engine.loader import Loader
 from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.round import Round
 from grainflow.shipping import pickling
@@ -33,15 +33,14 @@ class ReduceCall(RoundCall):
 
     def __init__(
         self,
-        connection: Connection,
-        submission: Submission,
+        loader: Loader,
         round: RoundLedger | None = None,
         initial: tuple[Any, ...] = (),
     ) -> None:
-        assert submission.reduce is not None
-        self._reduce = submission.reduce
+        assert loader.reduce is not None
+        self._reduce = loader.reduce
         self._initial = tuple(map(values.detach, initial))
-        self._fold = new_fold(program.in_place(self._reduce), submission.ledger.spec.reproducible)
+        self._fold = new_fold(program.in_place(self._reduce), loader.ledger.spec.reproducible)
         self._from_devices: list[Payload] = []
         self._merged_bytes = self._compacted_bytes = 0
         self._merging: list[Payload] = []
@@ -49,7 +48,7 @@ class ReduceCall(RoundCall):
         self._merge: ListCall | None = None
         self._is_final = False
         self._value: list[Any] = []
-        super().__init__(connection, submission, round)
+        super().__init__(loader, round)
 
     def _take(self, arrival: Arrival) -> None:
         message = arrival.message
@@ -65,7 +64,7 @@ class ReduceCall(RoundCall):
 
     def _compact_checkpoint(self) -> None:
         """Partial values would pile up in the journal, where their sum takes the room of a few."""
-        checkpoint = self.ledger.checkpoint
+        checkpoint = self.loader.checkpoint
         if checkpoint is None or checkpoint.kept_bytes < _COMPACT_AT_BYTES + 4 * self._compacted_bytes:
             return
         folded = payloads.dump(self._fold.nodes(), snapshot=True)
@@ -122,11 +121,11 @@ class ReduceCall(RoundCall):
         options: checks.Options = {
             "name": spec.name,
             "progress": False,
-            "wait": self.submission.options.get("wait"),
+            "wait": self.loader.options.get("wait"),
         }
-        if (needs := self.submission.options.get("needs")) is not None:
+        if (needs := self.loader.options.get("needs")) is not None:
             options["needs"] = dataclasses.replace(needs, memory=0)  # the job itself still holds that
-        self._merge = ListCall(self.connection, prepare("whole", program.Merge.run, [merge], None, options))
+        self._merge = ListCall(Loader(self.connection, prepare("whole", program.Merge.run, [merge], None, options)))
 
     def _end_merge(self, merge: ListCall) -> None:
         self._merge = None

@@ -7,9 +7,8 @@ from typing import Any
 
 from grainflow.calls import results
 from grainflow.calls.base import RoundCall
-from grainflow.calls.prepare import Submission
 from grainflow.engine import partial
-from grainflow.engine.connection import Connection
+from grainflow.engine.loader import Loader
 from grainflow.ledger.round import Arrival
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Failed
@@ -20,13 +19,13 @@ class StreamCall(RoundCall):
 
     is_lazy = True
 
-    def __init__(self, connection: Connection, submission: Submission, *, ordered: bool) -> None:
+    def __init__(self, loader: Loader, *, ordered: bool) -> None:
         self.is_ordered = ordered
-        self._raises = submission.options.get("errors") != "return"
+        self._raises = loader.options.get("errors") != "return"
         self._early: dict[int, tuple[list[Any], Arrival | None]] = {}
         self._next = 0
         self._ready: deque[tuple[int, list[Any], Arrival | None]] = deque()
-        super().__init__(connection, submission)
+        super().__init__(loader)
 
     def _take(self, arrival: Arrival) -> None:
         chunks = sorted(results.chunks_of(arrival, self.ledger.spec), key=lambda chunk: chunk[0])

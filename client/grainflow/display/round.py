@@ -1,20 +1,42 @@
-"""`print(round)`: where the time went. Plain text, so that it reads the same in a terminal, a log and a notebook."""
+"""Where a round's time went: as plain text for `print(round)`, and as HTML for Jupyter."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from rich.cells import cell_len
 
 from grainflow.display.figures import counted, duration, percent
-from grainflow.round import Round, WorkerTimes
-from grainflow_protocol.wire.messages import plain_text
+from grainflow.display.markup import Html, html_table, html_view
+from grainflow_protocol.wire.messages import WorkerTotals, plain_text
 
 _WORTH_MORE_LANES = 0.3  # of the busy time
 _EVIDENCE_S = 0.1
+_SPENT = "compute", "transfer", "setup", "waiting"  # the fields of `WorkerTimes`
+_COLOURS = "#2a78c2", "#e08a1e", "#8a5fc2", "#b8b8b8"
 
 
-def describe(round: Round) -> str:
+class _Round(Protocol):
+    """What is shown of a `Round`, whose module imports this one."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def seconds(self) -> float: ...
+    @property
+    def moved(self) -> int: ...
+    @property
+    def counts(self) -> Mapping[str, int]: ...
+    @property
+    def shares(self) -> Mapping[str, float]: ...
+    @property
+    def times(self) -> Mapping[str, Sequence[float]]: ...
+    @property
+    def _parts(self) -> Mapping[str, WorkerTotals]: ...
+
+
+def describe(round: _Round) -> str:
     times, grains = round.times, sum(round.counts.values())
     title = f"Round {round.number}: {counted(grains, 'grain')} in {duration(round.seconds)}"
     if not times:
@@ -23,7 +45,7 @@ def describe(round: Round) -> str:
     def cells(spent: Sequence[float]) -> list[str]:
         return [f"{duration(seconds)} {percent(seconds / (round.seconds or 1)):>4}" for seconds in spent]
 
-    rows = [["worker", "grains", *WorkerTimes._fields, "next share"]]
+    rows = [["worker", "grains", *_SPENT, "next share"]]
     for name, spent in times.items():
         rows.append(
             [plain_text(name), f"{round.counts.get(name, 0):,}", *cells(spent), percent(round.shares.get(name))]
@@ -35,7 +57,7 @@ def describe(round: Round) -> str:
     return "\n".join([f"{title}, {round.moved:,} moved", *_aligned(rows), *_advice_on_lanes(round)])
 
 
-def _advice_on_lanes(round: Round) -> list[str]:
+def _advice_on_lanes(round: _Round) -> list[str]:
     busy_s = sum(part.busy_s for part in round._parts.values())
     overlappable_s = min(sum(part.overlappable_s for part in round._parts.values()), busy_s)
     if overlappable_s < max(_WORTH_MORE_LANES * busy_s, _EVIDENCE_S):
@@ -53,3 +75,29 @@ def _aligned(rows: list[list[str]]) -> list[str]:
         cells = [number.rjust(width) for number, width in zip(numbers, widths[1:], strict=True)]
         lines.append("   ".join([name + " " * (widths[0] - cell_len(name)), *cells]).rstrip())
     return lines
+
+
+def round_view(round: _Round) -> str:
+    summary = f"{counted(sum(round.counts.values()), 'grain')} in {duration(round.seconds)}, {round.moved:,} moved"
+    rows = [
+        [
+            *(name, _bar(spent), f"{round.counts.get(name, 0):,}"),
+            *(*map(duration, spent), percent(round.shares.get(name))),
+        ]
+        for name, spent in round.times.items()
+    ]
+    kinds = [
+        Html(f'<span style="color:{colour}">&#9632;</span> {kind}')
+        for kind, colour in zip(_SPENT, _COLOURS, strict=True)
+    ]
+    table = html_table(["worker", "time", "grains", *kinds, "next share"], rows, 2) if rows else ""
+    return html_view(f"Round {round.number}:", summary, table)
+
+
+def _bar(spent: Sequence[float]) -> Html:
+    pieces = "".join(
+        f'<span style="display:inline-block;height:0.8em;width:{12 * seconds / (sum(spent) or 1):.3f}em;'
+        f'background:{colour}"></span>'
+        for seconds, colour in zip(spent, _COLOURS, strict=True)
+    )
+    return Html(f'<span style="white-space:nowrap">{pieces}</span>')

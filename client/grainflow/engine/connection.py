@@ -1,19 +1,21 @@
-"""The client's shell: its link to the broker, and the ledgers of its open jobs."""
+"""The client's link to the broker, and the ledgers of its open jobs."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import os
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
-
-from msgspec.structs import replace
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from grainflow.engine.outage import Outage
 from grainflow.engine.signals import SignalGuard
+from grainflow.engine.warnings import PendingWarnings
 from grainflow.ledger.job import Ledger
 from grainflow.shipping.assets import AssetStore
 from grainflow_protocol.errors import (
@@ -31,11 +33,13 @@ from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.pump import Pump
 
-log = logging.getLogger("grainflow")
-
 _SAY_WAITING_S = 2.0
 _SAY_AGAIN_S = 60.0
 _LONGEST_TICK_S = 0.3
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Connection:
@@ -46,9 +50,11 @@ class Connection:
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait; async ones leave it to the keeper
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
-        self._outage = Outage(address, timeout_s, reconnect_s)
+        self._warnings = PendingWarnings()
+        self._outage = Outage(address, timeout_s, reconnect_s, self.warn)
         self._ledgers: dict[int, Ledger] = {}
-        self._patience: dict[Ledger, _Patience] = {}
+        self._wait_timers: dict[Ledger, _WaitTimer] = {}
+        self._journals: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._abandoned: deque[Ledger] = deque()
         self._ping_at_s = 0.0
         self._ticked_s = time.monotonic()
@@ -58,14 +64,19 @@ class Connection:
         self.asset_store = AssetStore(hello.id, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address, keys, hello, self)
         self.pump = Pump(self._dialer, self._keep, self._on_fault)
+        self._keeper: int | None = None
         self._keeper = self.pump.start()
         self._inside = {self._keeper}  # the threads that would wait for themselves
 
-    def __enter__(self) -> Connection:
+    def _check_thread(self) -> int:
         if os.getpid() != self._pid:
             raise GrainflowError("a client cannot be used after a fork: make a new one in this process")
         if (thread := threading.get_ident()) in self._inside:
             raise GrainflowError("a client cannot be used by code that it is running, such as its items' __getitem__")
+        return thread
+
+    def __enter__(self) -> Connection:
+        thread = self._check_thread()
         self._interrupt.hold(self.pump.interrupt)
         self.pump.lock.acquire()
         self._inside.add(thread)
@@ -81,32 +92,53 @@ class Connection:
             self._inside.discard(threading.get_ident())
             self.pump.lock.release()
             self._interrupt.release()
+        if self._warnings.pending:
+            self._warnings.log_all()
 
     def wait(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
-        signals = self._interrupt.pending_here()
-        self.pump.wait_until(lambda: bool(signals) or is_ready(), timeout_s)
+        signals, warnings = self._interrupt.pending_here(), self._warnings.pending
+        self.pump.wait_until(lambda: bool(signals or warnings) or is_ready(), timeout_s)
 
     def check_open(self) -> None:
         if self.is_closed:
             raise GrainflowError("this client is closed")
 
-    def furnish(self, ledger: Ledger) -> None:
-        """Call before `open`, and without the lock: it reads the user's files."""
-        ledger.assets = assets = self.asset_store.for_job()
-        ledger.spec = replace(ledger.spec, environment=assets.environment)
+    @contextlib.contextmanager
+    def running_user_code(self) -> Iterator[None]:
+        """Refuse the client to the calling thread meanwhile: a call from a job's items could wait for those items."""
+        thread = self._check_thread()
+        self._interrupt.hold(self.pump.interrupt)  # a signal's handler may use the client, so it runs afterwards
+        self._inside.add(thread)
+        try:
+            yield
+        finally:
+            self._inside.discard(thread)
+            self._interrupt.release()
 
-    def open(self, ledger: Ledger, wait_s: float | None) -> None:
+    def start_thread(self, target: Callable[[], None], name: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            threading.Thread(target=target, name=name, daemon=True).start()
+
+    def warn(self, text: str, level: int = logging.WARNING) -> None:
+        """Log it once the lock is free."""
+        self._warnings.add(text, level)
+        if threading.get_ident() == self._keeper:
+            self.start_thread(self._warnings.log_all, "grainflow-warnings")
+
+    def open(self, ledger: Ledger, wait_s: float | None, journal: _Closable | None) -> None:
         self.check_open()
         if self._abandoned or len(self._ledgers) >= limits.JOBS_PER_CLIENT:
             self._sweep()  # a stream that was dropped ends before the next job begins
             if len(self._ledgers) >= limits.JOBS_PER_CLIENT:
                 raise LimitExceeded(f"a client has at most {limits.JOBS_PER_CLIENT} open jobs: close some")
-        ledger.send = self._dialer.send
+        ledger.send, ledger.recovery.warn = self._dialer.send, self.warn
+        if journal is not None:
+            self._journals.add(journal)
         self._ledgers[ledger.id] = ledger
-        self._patience[ledger] = _Patience(wait_s)
+        self._wait_timers[ledger] = _WaitTimer(wait_s)
 
-    def close_job(self, ledger: Ledger, reason: str) -> None:
-        ledger.close(Cancelled(reason), time.monotonic())
+    def close_job(self, ledger: Ledger, error: GrainflowError) -> None:
+        ledger.close(error, time.monotonic())
         self._forget(ledger)
         self.pump.announce()
 
@@ -134,18 +166,21 @@ class Connection:
                 return
             self.is_closed = True
             self._fail_all(Cancelled("the client was closed"))
+            journals = list(self._journals)
             for ledger in list(self._ledgers.values()):
-                self.close_job(ledger, "the client was closed")
+                self.close_job(ledger, Cancelled("the client was closed"))
         self.pump.close()
+        for journal in journals:
+            journal.close()
         self._inside.discard(self._keeper)  # a new thread may get its id
 
     def _forget(self, ledger: Ledger) -> None:
         self._ledgers.pop(ledger.id, None)
-        self._patience.pop(ledger, None)
+        self._wait_timers.pop(ledger, None)
 
     def _sweep(self) -> None:
         while self._abandoned:
-            self.close_job(self._abandoned.popleft(), "the job was dropped")
+            self.close_job(self._abandoned.popleft(), Cancelled("the job was dropped"))
         for ledger in [ledger for ledger in self._ledgers.values() if ledger.is_closed]:
             self._forget(ledger)
 
@@ -184,32 +219,33 @@ class Connection:
             self._ping_at_s = now_s + self._dialer.silence_s / 10
             self._dialer.send(m.Ping())  # so that the broker can tell a client that sleeps from one that has died
         for ledger in active:
-            self._mind_waiting(ledger, elapsed_s, now_s)
+            ledger.release_credit()
+            self._time_wait(ledger, elapsed_s, now_s)
         # While a caller watches the link, the keeper is needed only for the timers above.
         return is_expecting and (not self.pump.is_watched or any(ledger.waiting for ledger in active))
 
-    def _mind_waiting(self, ledger: Ledger, elapsed_s: float, now_s: float) -> None:
-        patience = self._patience[ledger]
+    def _time_wait(self, ledger: Ledger, elapsed_s: float, now_s: float) -> None:
+        timer = self._wait_timers[ledger]
         if ledger.waiting is None or (round := ledger.awaited) is None:
-            patience.reset()
+            timer.reset()
             return
         reason, since_s = ledger.waiting
-        patience.waited_s += min(elapsed_s, now_s - since_s)
+        timer.waited_s += min(elapsed_s, now_s - since_s)
         which = " that does" if ledger.wait_reason is m.WaitReason.NEEDS else ""
         remedy = f"Start one{which} with `grainflow worker {self.address}`"
         if ledger.wait_reason is m.WaitReason.WORKERS and ledger.remedy:
             remedy = ledger.remedy
         elif ledger.wait_reason >= m.WaitReason.ROOM:
             remedy = f"`grainflow status {self.address}` lists the jobs"
-        limit_s = None if ledger.wait_reason is m.WaitReason.TURN else patience.limit_s
-        if limit_s is not None and patience.waited_s >= limit_s:
+        limit_s = None if ledger.wait_reason is m.WaitReason.TURN else timer.limit_s
+        if limit_s is not None and timer.waited_s >= limit_s:
             error = NoWorkers(f"{ledger.spec.name} waited {limit_s:g} s, and {reason}. {remedy}")
             ledger.fail(round, error, now_s)
-            patience.reset()
+            timer.reset()
             self.pump.announce()
-        elif patience.waited_s >= patience.say_at_s:
-            patience.say_at_s += _SAY_AGAIN_S
-            log.warning("grainflow: %s is waiting for a worker, as %s. %s", ledger.spec.name, reason, remedy)
+        elif timer.waited_s >= timer.say_at_s:
+            timer.say_at_s += _SAY_AGAIN_S
+            self.warn(f"{ledger.spec.name} is waiting for a worker, as {reason}. {remedy}")
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         for ledger in list(self._ledgers.values()):
@@ -228,13 +264,13 @@ class Connection:
             if message.request in self.statuses:
                 self.statuses[message.request] = message
         elif isinstance(message, m.Warn):
-            log.warning("grainflow: %s", m.plain_text(message.text, 2000))
+            self.warn(m.plain_text(message.text, 2000))
 
     def on_lost(self) -> None:
         is_awaited = any(ledger.awaited for ledger in self._ledgers.values())
         # A program that exits stops its embedded broker, perhaps with a round still running.
         level = logging.WARNING if is_awaited and threading.main_thread().is_alive() else logging.INFO
-        log.log(level, "grainflow: lost the broker at %s; dialling again", self.address)
+        self.warn(f"lost the broker at {self.address}; dialling again", level)
         for ledger in self._ledgers.values():
             ledger.lose_link(time.monotonic())
 
@@ -242,7 +278,7 @@ class Connection:
         self._fail_all(ConnectError(f"{self.address}: {error}") if isinstance(error, ProtocolError) else error)
 
 
-class _Patience:
+class _WaitTimer:
     def __init__(self, limit_s: float | None) -> None:
         self.limit_s = limit_s
         self.reset()

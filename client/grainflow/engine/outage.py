@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import socket
 import threading
+from collections.abc import Callable
 
 from grainflow_protocol import settings
 from grainflow_protocol.errors import ConnectError
-
-log = logging.getLogger("grainflow")
 
 _PROBE_S = 2.0
 _REDIAL_S = 4.0
@@ -17,7 +15,8 @@ _SAY_AGAIN_S = 60.0
 
 
 class Outage:
-    def __init__(self, address: str, timeout_s: float, reconnect_s: float) -> None:
+    def __init__(self, address: str, timeout_s: float, reconnect_s: float, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._address = address
         self._timeout_s = timeout_s
         self._reconnect_s = reconnect_s
@@ -64,7 +63,7 @@ class Outage:
         if self._down_s >= self._say_at_s:
             self._say_at_s = self._down_s + _SAY_AGAIN_S
             left_s = self._reconnect_s - self._down_s
-            log.warning("grainflow: %s is out of reach (%s); trying for %.0f s more", self._address, reason, left_s)
+            self._warn(f"{self._address} is out of reach ({reason}); trying for {left_s:.0f} s more")
 
     def _note_in_reach(self) -> None:
         if self._is_out_of_reach:  # the network has only just come back, perhaps before the link's next try

@@ -1,4 +1,4 @@
-"""`gf.partial`: the results that had arrived when a call ended early."""
+"""`gf.partial`: the results that had arrived when a call ended early. Fingerprints hold this path."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from grainflow import options as checks
 from grainflow.calls.status import StatusCall
-from grainflow.futures.dispatcher import Call, Dispatcher, count_lanes, prepare_stream
+from grainflow.futures.call_queue import Call, CallQueue, count_lanes, prepare_stream
 from grainflow.options import Options
 from grainflow.session import Session
 from grainflow.shipping import pickling
@@ -40,36 +40,36 @@ class Executor(concurrent.futures.Executor):
         self._connection = session.connection
         self._connection.check_open()
         prepare_stream(self._options)  # so that a bad `setup` is this call's error
-        self._dispatcher = Dispatcher(session, self._options, most_calls)
+        self._queue = CallQueue(session, self._options, most_calls)
         # It takes no lock, since the garbage collector may call it at any point.
-        weakref.finalize(self, setattr, self._dispatcher, "is_shut", True).atexit = False
+        weakref.finalize(self, setattr, self._queue, "is_shut", True).atexit = False
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        dispatcher = self._dispatcher
-        dispatcher.check_open()
+        queue = self._queue
+        queue.check_open()
         future: Future[R] = Future()
         try:
-            packed = dispatcher.packer.pack(fn, args, kwargs)
+            packed = queue.packer.pack(fn, args, kwargs)
         except GrainflowError as error:
             future.set_exception(error)
         else:
-            dispatcher.put(Call(future, pickling.name_of(fn), *packed))
+            queue.put(Call(future, pickling.name_of(fn), *packed))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Ctrl-C during the wait stops the running calls too."""
-        self._dispatcher.shut(cancel=cancel_futures)
+        self._queue.shut(cancel=cancel_futures)
         try:
             if wait:
-                self._dispatcher.join()
+                self._queue.join()
         except KeyboardInterrupt:
             self.terminate()
             raise
 
     def terminate(self) -> None:
         """Shut down at once. Calls that wait are cancelled, and running ones are stopped and fail with `Cancelled`."""
-        self._dispatcher.shut(abort=True)
-        self._dispatcher.join()
+        self._queue.shut(abort=True)
+        self._queue.join()
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if kind is not None and issubclass(kind, KeyboardInterrupt):

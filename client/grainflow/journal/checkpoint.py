@@ -64,7 +64,7 @@ class Checkpoint:
         self.is_recording = True
         self.snapshot_number = 0
         self.kept_bytes = 0  # since the round's records were last replaced
-        self._backlog_bytes = 0
+        self._queued_bytes = self._written_bytes = 0  # the writer's thread alone changes the second
         self._fingerprints = Fingerprinter()
         self._read: tuple[int, bytes] | None = None  # how many items an iterator has given, and their digest
         self._noted_step = -1
@@ -84,6 +84,14 @@ class Checkpoint:
     @property
     def error(self) -> CheckpointError | None:
         return self._writer.error
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is waiting for the disk that no more results should be asked for."""
+        return self._queued_bytes - self._written_bytes > _BACKLOG_BYTES
+
+    def stop_recording(self) -> None:
+        self.is_recording = False
 
     def close(self) -> None:
         self._writer.close()
@@ -168,22 +176,22 @@ class Checkpoint:
                 self._matches = digest.hex() == self._facts["read"][1]
             yield item
 
-    def fast_forward(self, items: IteratorItems) -> None:
-        """Read a `watched` iterator as far as the journal's run did, keeping only the items that lack a result."""
+    def fast_forward(self, items: IteratorItems) -> list[Block]:
+        """Read a `watched` iterator as far as the journal's run did. Returns the blocks that still lack a result."""
         count, _ = self._facts.get("read", (0, ""))
         missing = Spans([(0, limits.GRAINS)])
         for span in _done(self._headers(_step(RoundSpec())))[0]:
             missing.remove(*span)
+        unfinished: list[Block] = []
         while items.count < count and items.total is None:
-            start = items.count
-            items.keep(*items.read(count - start))
-            items.release(start, items.count, missing)
+            unfinished += [block for block in items.read(count - items.count)[0] if missing.within(*block[:2])]
         if items.count < count:
             raise items.error or self._refusal(
                 f"is of other items: it had {count:,} or more, and these are {items.count:,}"
             )
         if count and not self._matches:
             raise self._refusal(f"is of other items: the first {count:,} are not all the same")
+        return unfinished
 
     def _headers(self, step: int) -> list[tuple[int, Header]]:
         return [] if step > self._last_step else self._writer.now(lambda database: database.headers(step))
@@ -214,23 +222,19 @@ class Checkpoint:
         is_new, self._noted_step = step != self._noted_step, step
         if is_new:
             self.kept_bytes = 0
+        size = payload_bytes(record.parts)
 
         def write(database: Database) -> None:
+            self._written_bytes += size
             if is_new:
                 database.set_arguments(step, arguments)
             if read is not None:
                 pending.facts["read"] = read[0], read[1].hex()
             pending.add(database, step, record, can_join)
 
-        self._writer.later(write)
-        self._count(payload_bytes(record.parts))
-
-    def _count(self, size: int) -> None:
         self.kept_bytes += size
-        self._backlog_bytes += size
-        if self._backlog_bytes > _BACKLOG_BYTES:  # a slow disk slows the job, rather than fill the memory
-            self._backlog_bytes = 0
-            self._writer.now(lambda _: None)
+        self._queued_bytes += size
+        self._writer.later(write)
         if self.error is not None:
             raise self.error
 

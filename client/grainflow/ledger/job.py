@@ -1,38 +1,45 @@
-"""The record of what a job still lacks. No I/O, no clock, and no unpickling.
+"""The record of what a job still lacks. It holds counts, ranges and bytes, and waits for nothing.
 
 The client is the only store. After a broken link the ledger submits what is missing with the same messages
-that it sent the first time.
+that it sent the first time. When it needs items, a file or saved results, it queues a request.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 from grainflow.ledger.recovery import Recovery
-from grainflow.ledger.round import Arrival, RoundLedger
+from grainflow.ledger.requests import Block, CloseJournal, Journal, ReadAsset, ReadItems, ReadSaved, Request
+from grainflow.ledger.round import Arrival, Recalled, RoundLedger
 from grainflow.ledger.timeline import Timelines
-from grainflow.shipping.items import Block, Items, IteratorItems
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainflowError, ProtocolError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
-from grainflow_protocol.wire.spans import Span
-
-if TYPE_CHECKING:
-    from grainflow.journal.checkpoint import Checkpoint
-    from grainflow.shipping.assets import JobAssets
+from grainflow_protocol.wire.spans import Blocks, Span, Spans
 
 _ROUND_ENDERS = (m.Cause.JOB, m.Cause.SETUP_LOST)
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Ledger:
-    def __init__(self, id: int, spec: m.JobSpec, program: Payload, items: Items, tolerated: int | None) -> None:
+    def __init__(
+        self,
+        id: int,
+        spec: m.JobSpec,
+        program: Payload,
+        total: int | None,
+        tolerated: int | None,
+        journal: Journal | None = None,
+    ) -> None:
         """`tolerated` is how many failed grains a round survives, or `None` for any number."""
         self.id = id
         self.spec = spec
-        self.items = items
+        self.total = total  # None until an iterator has ended
         self.rounds: deque[RoundLedger] = deque()  # the first is under way
         self.is_closed = False
         self.is_revoked = False
@@ -40,26 +47,37 @@ class Ledger:
         self.waiting: tuple[str, float] | None = None  # for what, and since when
         self.wait_reason = m.WaitReason.WORKERS
         self.remedy = ""  # for a lack of workers, where the usual one does not suit
-        self.wanted_items: Span | None = None  # a pull that only the caller's thread can answer
-        self.send: Callable[[m.Message, Payload], None] = lambda message, payload: None
-        self.recovery = Recovery(spec, items.total or 0)
-        self.assets: JobAssets | None = None
         self.output: deque[m.Printed] = deque(maxlen=1024)
+        self.requests: deque[Request] = deque()
+        self.wanted_items: Span | None = None  # of an iterator, which only its caller's thread may read
+        self.on_request: Callable[[], None] = _ignore
+        self.send: Callable[[m.Message, Payload], None] = _ignore
+        self.recovery = Recovery(spec, total or 0, journal)
+        self._kept: Blocks[Payload] | None = None  # an iterator's items, until their results have arrived
+        self._kept_count = 0
+        self._first_block: Block | None = None
         self._generation = 0
         self._program = program
         self._tolerated = tolerated
         self._serial = self._number = 0
         self._is_known = False  # to the broker, on this link
+        self._is_restoring = False  # the first round waits for what the journal has of it
         self._was_pulled = False
-        self._epoch = 0
+        self._epoch = 0  # counts the links
         self._uncredited = self._consumed = 0
         self._wanted = limits.GRAINS
 
     @property
-    def checkpoint(self) -> Checkpoint | None:
-        return self.recovery.checkpoint
+    def is_new(self) -> bool:
+        """Whether no round has been started."""
+        return not self._serial
 
-    def start(self, round: RoundLedger, now_s: float) -> None:
+    def _request(self, request: Request) -> None:
+        self.requests.append(request)
+        self.on_request()
+
+    def start(self, round: RoundLedger, now_s: float, first_block: Block | None = None) -> None:
+        self._first_block = first_block
         self.rounds.append(round)
         if len(self.rounds) == 1:
             self._begin_next(now_s)
@@ -78,15 +96,24 @@ class Ledger:
         if not self.rounds:
             return
         round = self.rounds[0]
-        round.missing.add(0, limits.GRAINS if self.items.total is None else self.items.total)
+        round.missing.add(0, limits.GRAINS if self.total is None else self.total)
         round.started_s = now_s
-        try:
-            self.recovery.load_snapshot(self._number)
-            self._renumber(round)
-            self.recovery.recall(round)
-        except GrainflowError as error:
-            self.close(error, now_s)
+        self._renumber(round)
+        if self.recovery.begin(round):
+            self._is_restoring = True
+            self._request(ReadSaved(round, self.recovery.needs_saved_snapshot(self._number)))
+        else:
+            self._submit(round, now_s)
+
+    def restore(
+        self, round: RoundLedger, snapshot: list[Block] | None, done: Spans, recalled: deque[Recalled], now_s: float
+    ) -> None:
+        """Take what the journal has of a round, and submit the rest."""
+        if round.is_over:
             return
+        self._is_restoring = False
+        self.recovery.restore(round, snapshot, done, recalled)
+        self._renumber(round)
         if round.restored and self.spec.state is m.State.CARRIED and not round.spec.collect:
             self._drop_remote_state()
         if round.restored and not round.missing:
@@ -111,7 +138,7 @@ class Ledger:
         """A new link is up."""
         was_known = self._is_known
         self._forget_link()
-        if self.rounds:
+        if self.rounds and not self._is_restoring:
             self.rounds[0].held = 0
             self._renumber(self.rounds[0])  # workers that still have the job were told to stop the old serial
             self._submit(self.rounds[0], now_s)
@@ -139,17 +166,16 @@ class Ledger:
         if not round.missing and not self.spec.rounds:
             self._finish(round, now_s)
             return
-        try:
-            if not self._is_known:
-                self._open()
-                if round.missing and not round.spec.base and (block := self.items.block_at(round.missing.first()[0])):
-                    self._offer(m.BlobKind.ITEMS, block[0], block[2], block[1])
-        except GrainflowError as error:
-            self.fail(round, error, now_s)
-            return
+        if not self._is_known:
+            self._open()
+            block, self._first_block = self._first_block, None
+            if self._kept is not None and round.missing:
+                block = self._kept.find(round.missing.first()[0])
+            if block is not None:
+                self._offer(m.BlobKind.ITEMS, block[0], block[2], block[1])
         if round.arguments is not None:
             self._offer(m.BlobKind.ARGUMENTS, round.spec.serial, round.arguments.parts)
-        self.send(m.Submit(self.id, round.spec, list(round.missing), self.items.total), NO_PAYLOAD)
+        self.send(m.Submit(self.id, round.spec, list(round.missing), self.total), NO_PAYLOAD)
 
     def _offer(self, kind: m.BlobKind, start: int, payload: Payload, stop: int = 0) -> None:
         """What is small goes with the request, and saves a round trip."""
@@ -168,8 +194,8 @@ class Ledger:
             self.timelines.add(message, self._epoch, now_s)
         elif type(message) is m.Printed:
             self.output.append(message)
-        elif type(message) is m.Want and self.assets is not None:
-            self.send(*self.assets.answer(message))
+        elif type(message) is m.Want:
+            self._request(ReadAsset(message, self._epoch))
         elif type(message) is m.Revoked:
             self.is_revoked = True
             self.close(self.closed_error(), now_s)
@@ -208,8 +234,10 @@ class Ledger:
             self.consume(cost, self._epoch)
         if is_stale:
             return
-        for start, stop in spans:
-            self.items.release(start, stop, round.missing)
+        if self._kept is not None:
+            for first, last, _ in [block for span in spans for block in self._kept.touching(*span)]:
+                if not round.missing.within(first, last):
+                    self._kept.pop(first)
         arrival = Arrival(message, payload, cost, self._epoch)
         if grains:
             round.delivered += grains
@@ -241,19 +269,28 @@ class Ledger:
         # Until a quarter of the window is in use the broker cannot be short of credit, and needs no news.
         is_news = self._consumed or wanted not in (self._wanted, limits.GRAINS)
         if is_news and self._uncredited >= self.spec.window_bytes // 4 and not self.is_closed:
+            if self.recovery.is_journal_behind:
+                return  # a slow disk slows the job, rather than fill the memory
             self.send(m.Credit(self.id, self._consumed, wanted), NO_PAYLOAD)
             self._uncredited -= self._consumed
             self._consumed, self._wanted = 0, wanted
 
+    def release_credit(self) -> None:
+        """Call now and then, to send the credit that was withheld while the journal was behind."""
+        self.consume(0, self._epoch)
+
     def _answer(self, round: RoundLedger, pull: m.Pull) -> None:
-        kind, items, replay = pull.kind, self.items, self.recovery.replay
+        kind, replay = pull.kind, self.recovery.replay
         if kind is m.BlobKind.ITEMS:
-            if isinstance(items, IteratorItems) and items.total is None and pull.start >= items.count:
+            blocks = replay.snapshot if replay and round.spec.base else self._kept
+            if blocks is None:
+                self._request(ReadItems(pull, self._serial))
+                return
+            if self.total is None and pull.start >= self._kept_count:
                 self.wanted_items = pull.start, pull.stop
                 return
             index, size = pull.start, 0
-            block_at = replay.snapshot.find if replay and round.spec.base else items.block_at
-            while index < pull.stop and size < limits.PULL_BYTES and (block := block_at(index)) is not None:
+            while index < pull.stop and size < limits.PULL_BYTES and (block := blocks.find(index)) is not None:
                 self.send(m.Blob(self.id, kind, block[0], block[1]), block[2])
                 index, size = block[1], size + payload_bytes(block[2])
         elif kind is m.BlobKind.PROGRAM:
@@ -264,21 +301,47 @@ class Ledger:
             self.send(m.Blob(self.id, kind, pull.start), round.arguments.parts)
         elif kind is m.BlobKind.HISTORY and replay is not None:
             self.send(m.Blob(self.id, kind, pull.start), replay.payload())
-        self.send(m.Pulled(self.id, kind, pull.start, items.total), NO_PAYLOAD)
+        self.send(m.Pulled(self.id, kind, pull.start, self.total), NO_PAYLOAD)
 
-    def supply(self, blocks: list[Block], has_ended: bool, now_s: float) -> None:
-        """Take what the caller's thread has read from an iterator."""
-        assert isinstance(self.items, IteratorItems)
-        self.items.keep(blocks, has_ended)
-        if not self.rounds:
-            return
+    def _send_blocks(self, blocks: list[Block], pull_start: int) -> None:
         for start, stop, payload in blocks:
             self.send(m.Blob(self.id, m.BlobKind.ITEMS, start, stop), payload)
-        start = self.wanted_items[0] if self.wanted_items else self.items.count
-        self.wanted_items = None
-        self.send(m.Pulled(self.id, m.BlobKind.ITEMS, start, self.items.total), NO_PAYLOAD)
+        self.send(m.Pulled(self.id, m.BlobKind.ITEMS, pull_start, self.total), NO_PAYLOAD)
+
+    def send_items(self, request: ReadItems, blocks: list[Block], now_s: float) -> None:
+        """An answer that comes after its round or its link has ended is dropped, since the broker asks again."""
+        if self.rounds and request.serial == self._serial:
+            self._send_blocks(blocks, request.pull.start)
+
+    def send_asset(self, request: ReadAsset, asset: m.Asset, payload: Payload, now_s: float) -> None:
+        if request.epoch == self._epoch and not self.is_closed:
+            self.send(asset, payload)
+
+    def refuse(self, request: Request, error: GrainflowError, now_s: float) -> None:
+        """A request cannot be answered. Without its items a round fails, and without anything else the job does."""
+        if not isinstance(request, ReadItems):
+            self.close(error, now_s)
+        elif self.rounds and request.serial == self._serial:
+            self.fail(self.rounds[0], error, now_s)
+
+    def keep_items(self, blocks: Iterable[Block], count: int, *, has_ended: bool = False) -> None:
+        """Hold what has been read from an iterator, which has now given `count` items."""
+        self._kept = self._kept or Blocks()
+        for block in blocks:
+            self._kept.put(*block)
+        self._kept_count = count
         if has_ended:
-            self.rounds[0].missing.remove(self.items.count, limits.GRAINS)
+            self.total = count
+
+    def supply(self, blocks: list[Block], has_ended: bool, now_s: float) -> None:
+        """Answer `wanted_items` with what the caller's thread has read from its iterator."""
+        self.keep_items(blocks, blocks[-1][1] if blocks else self._kept_count, has_ended=has_ended)
+        if not self.rounds:
+            return
+        wanted, self.wanted_items = self.wanted_items, None
+        self._send_blocks(blocks, wanted[0] if wanted else self._kept_count)
+        if has_ended:
+            self.rounds[0].missing.remove(self._kept_count, limits.GRAINS)
             if not self.rounds[0].missing:
                 self._finish(self.rounds[0], now_s)
 
@@ -302,14 +365,14 @@ class Ledger:
     def _finish(self, round: RoundLedger, now_s: float) -> None:
         round.is_over, round.ended_s = True, now_s
         self.rounds.popleft()
-        self.wanted_items = None
+        self.wanted_items, self._is_restoring = None, False
         self._number += not round.spec.collect
         self.recovery.end(round)
         round.arguments = None
         if self.spec.rounds:
             self._begin_next(now_s)
         else:
-            self.is_closed = True
+            self.is_closed, self.on_request = True, _ignore  # the callback would keep the job's items alive
 
     def closed_error(self) -> GrainflowError:
         if self.is_revoked:
@@ -325,6 +388,8 @@ class Ledger:
             round.error, round.is_over, round.ended_s = error, True, now_s
         self.rounds.clear()
         self.wanted_items = None
-        self.recovery.close()
+        if self.recovery.close():
+            self._request(CloseJournal())
+        self.on_request = _ignore
         if self._is_known:
             self.send(m.Close(self.id), NO_PAYLOAD)

@@ -1,30 +1,31 @@
-"""What a job keeps against a loss: the history of its state, and its checkpoint. The ledger calls this."""
+"""What a job keeps against a loss: the log from which its state is replayed, and its journal."""
 
 from __future__ import annotations
 
-import logging
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable
 
 from grainflow.ledger.replay import ReplayLog
-from grainflow.ledger.round import RoundLedger
-from grainflow.shipping.items import Block
+from grainflow.ledger.requests import Block, Journal
+from grainflow.ledger.round import Recalled, RoundLedger
 from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import JobSpec, Results, State
-
-if TYPE_CHECKING:
-    from grainflow.journal.checkpoint import Checkpoint
-
-log = logging.getLogger("grainflow")
+from grainflow_protocol.wire.spans import Spans
 
 
 class Recovery:
-    def __init__(self, spec: JobSpec, total: int) -> None:
+    def __init__(self, spec: JobSpec, total: int, journal: Journal | None) -> None:
         self.replay = ReplayLog(total) if spec.state is State.CARRIED else None
-        self.checkpoint: Checkpoint | None = None
+        self.warn: Callable[[str], None] = lambda text: None
+        self._journal = journal
         self._spec = spec
         self._warning = ""  # given only if the job goes on
+
+    @property
+    def is_journal_behind(self) -> bool:
+        return self._journal is not None and self._journal.is_behind
 
     @property
     def base(self) -> int:
@@ -32,29 +33,29 @@ class Recovery:
 
     def wants_snapshot(self, number: int, is_round_waiting: bool) -> bool:
         """Asked before round `number`."""
-        replay, checkpoint = self.replay, self.checkpoint
-        if replay is None or number <= max(replay.base, checkpoint.snapshot_number if checkpoint else 0):
+        replay, journal = self.replay, self._journal
+        if replay is None or number <= max(replay.base, journal.snapshot_number if journal else 0):
             return False
         # After a failed round a snapshot waits for the next one, so that Ctrl-C starts no work.
         return (is_round_waiting or not replay.is_broken) and replay.wants_snapshot()
 
-    def load_snapshot(self, number: int) -> None:
-        """Take the checkpoint's, once the rounds that it has been through have been given back."""
-        replay, checkpoint = self.replay, self.checkpoint
-        if replay and checkpoint and checkpoint.is_recording and number == checkpoint.snapshot_number != replay.base:
-            replay.rebase(number, checkpoint.snapshot(), 0.0)
-
-    def recall(self, round: RoundLedger) -> None:
-        """Give a round that is beginning whatever the checkpoint has of it."""
-        if (checkpoint := self.checkpoint) is None or round.spec.snapshot:
-            return
-        if not checkpoint.is_recording:
-            if self._warning:
-                log.warning("grainflow: %s", self._warning)
+    def begin(self, round: RoundLedger) -> bool:
+        """Returns whether the journal must be asked what it has of this round."""
+        if self._journal is None or round.spec.snapshot:
+            return False
+        if self._warning:
+            self.warn(self._warning)
             self._warning = ""
-            return
-        is_stream = self._spec.paced and not self._spec.reduces
-        done, round.recalled = checkpoint.recall(round.spec, round.arguments_digest, lazily=is_stream)
+        return self._journal.is_recording
+
+    def needs_saved_snapshot(self, number: int) -> bool:
+        """The journal's snapshot is taken up once the rounds that it has been through have been given back."""
+        return bool(self.replay and self._journal and number == self._journal.snapshot_number != self.replay.base)
+
+    def restore(self, round: RoundLedger, snapshot: list[Block] | None, done: Spans, recalled: deque[Recalled]) -> None:
+        if snapshot is not None and self.replay is not None:
+            self.replay.rebase(round.spec.number, snapshot, 0.0)
+        round.recalled = recalled
         round.restored = round.delivered = done.count
         for span in done:
             round.missing.remove(*span)
@@ -68,9 +69,9 @@ class Recovery:
             round.size += payload_bytes(payload)
             if round.size > limits.SNAPSHOT_BYTES:
                 raise LimitExceeded(f"it takes more than {limits.SNAPSHOT_BYTES >> 30} GiB")
-        elif self.checkpoint is not None and self.checkpoint.is_recording:
+        elif self._journal is not None and self._journal.is_recording:
             can_join = round.spec.collect or not self._spec.reduces
-            self.checkpoint.keep(round.spec, round.arguments_digest, results, payload, can_join=can_join)
+            self._journal.keep(round.spec, round.arguments_digest, results, payload, can_join=can_join)
 
     def end(self, round: RoundLedger) -> None:
         if self.replay is None:
@@ -87,19 +88,16 @@ class Recovery:
             return
         why = f"round {round.spec.number} failed or was cancelled part of the way through"
         replay.give_up(why, seconds)
-        if self.checkpoint is not None and self.checkpoint.is_recording:
+        if self._journal is not None and self._journal.is_recording:
             # Replaying would not give the state that the grains have now.
-            self.checkpoint.is_recording = False
+            self._journal.stop_recording()
             self._warning = f"{self._spec.name} is no longer checkpointed, since {why}: a new run goes on from there"
 
     def _end_snapshot(self, round: RoundLedger, replay: ReplayLog) -> None:
         if round.missing or round.failures or round.error:
             replay.note_failed_snapshot()
             if (round.failures and not replay.is_broken) or isinstance(round.error, LimitExceeded):
-                log.warning(
-                    "grainflow: the state of %s could not be saved, so a lost grain replays more rounds",
-                    self._spec.name,
-                )
+                self.warn(f"the state of {self._spec.name} could not be saved, so a lost grain replays more rounds")
             return
         blocks: list[Block] = [
             (start, stop, [part])
@@ -109,10 +107,10 @@ class Recovery:
         ]
         was_rebuilt = round.end is None or round.end.times.init_s
         replay.rebase(round.spec.number, blocks, 0.0 if was_rebuilt else round.ended_s - round.started_s)
-        if self.checkpoint is not None and self.checkpoint.is_recording:
-            self.checkpoint.keep_snapshot(round.spec.number, blocks)
+        if self._journal is not None and self._journal.is_recording:
+            self._journal.keep_snapshot(round.spec.number, blocks)
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Returns whether there is a journal to close."""
         self.replay = None
-        if self.checkpoint is not None:
-            self.checkpoint.close()
+        return self._journal is not None

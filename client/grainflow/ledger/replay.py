@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from grainflow.shipping.items import Block
+from grainflow.ledger.requests import Block
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.program import BrokenHistory
@@ -39,7 +39,7 @@ class ReplayLog:
         self._work_s += seconds
         if end is not None:
             self._state_bytes, self._can_snapshot = end.state_bytes * self._total, end.can_snapshot
-        if self._size > limits.REPLAY_BYTES:  # and no snapshot has come to its rescue
+        if self._size > limits.REPLAY_BYTES:  # no snapshot could be taken in time
             self.give_up(f"the arguments of the rounds so far exceed the {limits.REPLAY_BYTES >> 20} MiB that are kept")
         if self._why_not:
             return

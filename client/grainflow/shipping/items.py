@@ -16,7 +16,7 @@ from grainflow_protocol.errors import GrainflowError, LimitExceeded
 from grainflow_protocol.payloads import Access
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
-from grainflow_protocol.wire.spans import Blocks, Spans
+from grainflow_protocol.wire.spans import Blocks
 
 Block = tuple[int, int, Payload]
 
@@ -28,6 +28,9 @@ _PLAIN = {int, float, str, bytes, bool, type(None)}
 class Items:
     """A range, which travels in the program as three numbers."""
 
+    is_iterator = False
+    count = 0
+    """How many items an iterator has given."""
     error: Exception | None = None
     """What an iterator raised, or why its next item cannot travel."""
 
@@ -38,9 +41,6 @@ class Items:
 
     def block_at(self, index: int) -> Block | None:
         return None
-
-    def release(self, start: int, stop: int, missing: Spans) -> None:
-        """These grains have been delivered."""
 
 
 class SequenceItems(Items):
@@ -106,26 +106,18 @@ class SequenceItems(Items):
 
 
 class IteratorItems(Items):
-    """Read once, by the caller's own thread, and kept only until their results have arrived."""
+    """Read once, by the caller's own thread. The ledger keeps the blocks until their results have arrived."""
+
+    is_iterator = True
 
     def __init__(self, iterable: Iterable[Any], group: int = 1) -> None:
         super().__init__(None)
         self._group = group
         self.expected = operator.length_hint(iterable) or None
-        self.count = 0
         self._iterator = iter(iterable)
-        self._blocks: Blocks[Payload] = Blocks()
-
-    def block_at(self, index: int) -> Block | None:
-        return self._blocks.find(index)
-
-    def release(self, start: int, stop: int, missing: Spans) -> None:
-        for first, last, _ in self._blocks.touching(start, stop):
-            if not missing.within(first, last):
-                self._blocks.pop(first)
 
     def read(self, most: int) -> tuple[list[Block], bool]:
-        """Runs user code, so call it without the lock, and then `keep`. Also says whether the items have ended."""
+        """The next blocks, and whether the items have ended. It runs the user's code, so call it without the lock."""
         blocks: list[Block] = []
         start, until_s = self.count, time.perf_counter() + _READING_S
         size, has_ended, most = 0, False, most + -most % self._group
@@ -136,6 +128,9 @@ class IteratorItems(Items):
                 start, most, size = start + len(items), most - len(items), size + payload_bytes(blocks[-1][2])
             if time.perf_counter() > until_s:
                 break
+        self.count = start
+        if has_ended:
+            self.total = self.expected = start
         return blocks, has_ended
 
     def _read_block(self, start: int, most: int, until_s: float) -> tuple[list[Any], bool]:
@@ -157,13 +152,6 @@ class IteratorItems(Items):
         except Exception as error:
             self.error = error
         return items, len(items) < most
-
-    def keep(self, blocks: list[Block], has_ended: bool) -> None:
-        for block in blocks:
-            self._blocks.put(*block)
-            self.count = block[1]
-        if has_ended:
-            self.total = self.expected = self.count
 
 
 def _freeze(index: int, item: Any, access: Access = Access.WRITABLE) -> payloads.Frozen:

@@ -102,7 +102,10 @@ def name_of(code: Any) -> str:
 
 
 def digest(code: Any) -> str:
-    """The same for the same code, whatever values it has captured. The broker remembers speeds under it."""
+    """The same for the same code, whatever values it has captured. The broker remembers speeds under it.
+
+    Flows keep it in an attribute that checkpoints fingerprint, so its value must not change.
+    """
     code = _unwrapped(code)
     if not hasattr(code, "__qualname__"):
         code = type(code)

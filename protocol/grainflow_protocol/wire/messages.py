@@ -24,6 +24,7 @@ Watts = Annotated[float, Meta(ge=0, le=1e9)]
 Name = Annotated[str, Meta(max_length=limits.NAME_CHARACTERS)]
 Lanes = Annotated[int, Meta(ge=0, le=limits.LANES)]
 Labels = Annotated[dict[Name, Name], Meta(max_length=limits.LABELS)]
+Features = Annotated[tuple[Name, ...], Meta(max_length=64)]  # what a peer can do that 0.1.0 could not
 Ranges = list[tuple[Index, Index]]
 
 
@@ -102,11 +103,15 @@ class Hello(Message):
     supervisor: Id = 0
     hardware: Hardware | None = None
     silence_s: Seconds = 0.0  # what its socket was opened with; 0: any
+    version: Name = ""  # of grainflow; 0.1.0 does not say
+    features: Features = ()
 
 
 class Welcome(Message):
     name: Name  # made unique by the broker
     silence_s: Seconds
+    version: Name = ""
+    features: Features = ()
 
 
 class Goodbye(Message):

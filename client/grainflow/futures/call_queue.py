@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from grainflow.calls.base import TICK_S
-from grainflow.calls.prepare import Submission, lanes_of, prepare
+from grainflow.calls.prepare import lanes_of, prepare
 from grainflow.calls.status import StatusCall
 from grainflow.calls.streaming import StreamCall
-from grainflow.engine.connection import log
+from grainflow.engine.loader import Loader, Submission
+from grainflow.engine.warnings import log
 from grainflow.futures import packing
 from grainflow.futures.window import Window
 from grainflow.options import Options
@@ -51,10 +52,11 @@ def count_lanes(workers: list[WorkerRecord], options: Options) -> int:
 
 def prepare_stream(options: Options) -> Submission:
     given: Options = {"name": "executor", "progress": False, **options, "errors": "return"}
-    return prepare("stream", packing.run, iter(()), None, given)
+    # Each job gets a new name for its function, since speeds remembered from other calls would mislead the broker.
+    return prepare("stream", packing.run, iter(()), None, given, function=os.urandom(12).hex())
 
 
-class Dispatcher:
+class CallQueue:
     """Its thread and its job come with the first call, and go when there have been none for a while."""
 
     def __init__(self, session: Session, options: Options, most_calls: int | None) -> None:
@@ -147,12 +149,7 @@ class Dispatcher:
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + (self._job_count << 64)  # a later job must not repeat the first one's draws
         self._job_count += 1
-        submission = prepare_stream(options)
-        ledger = submission.ledger
-        ledger.items = _Feed(self._take_blocks)
-        # Speeds remembered from other calls would mislead the broker.
-        ledger.spec = msgspec.structs.replace(ledger.spec, function=os.urandom(12).hex())
-        return submission
+        return prepare_stream(options)._replace(items=_Feed(self._take_blocks))
 
     def _serve(self, stream: _Stream) -> None:
         busy_s = time.monotonic()
@@ -273,16 +270,18 @@ class _Feed(IteratorItems):
         self._take = take
 
     def read(self, most: int) -> tuple[list[Block], bool]:
-        return self._take(self.count, most), False
+        if blocks := self._take(self.count, most):
+            self.count = blocks[-1][1]
+        return blocks, False
 
 
 class _Stream(StreamCall):
     """Leaves the broker's request for items unanswered until there is a call to send."""
 
-    def __init__(self, dispatcher: Dispatcher, submission: Submission) -> None:
+    def __init__(self, queue: CallQueue, submission: Submission) -> None:
         self.is_outdated = False
-        self._has_items = dispatcher.has_call_to_send
-        super().__init__(dispatcher._connection, submission, ordered=False)
+        self._has_items = queue.has_call_to_send
+        super().__init__(Loader(queue._connection, submission), ordered=False)
 
     def is_ready(self) -> bool:
         round = self.round
@@ -297,20 +296,17 @@ class _Stream(StreamCall):
             super()._read(most)
 
     def _is_drained(self) -> bool:
-        assert isinstance(self.ledger.items, _Feed)
-        return 0 < self.ledger.items.count == self.round.delivered
+        return 0 < self.loader.items.count == self.round.delivered
 
     def _has_old_files(self) -> bool:
         """A job keeps the modules and uploads that it began with, so an edit needs a new one."""
-        assets, now = self.ledger.assets, self.connection.asset_store.for_job().environment
-        assert assets is not None
+        assets, now = self.loader.assets, self.connection.asset_store.for_job().environment
         if now == assets.environment:
             return False
         if msgspec.structs.replace(now, versions=assets.environment.versions) != assets.environment:
             return True
         # Modules that this job was the first to fetch are not among those that it began with.
-        with self.connection:
-            used = {name: assets.answer(Want(self.ledger.id, MODULE_KEY + name))[0].digest for name in now.versions}
+        used = {name: assets.answer(Want(self.ledger.id, MODULE_KEY + name))[0].digest for name in now.versions}
         return used != now.versions
 
     def finish(self) -> None:
