@@ -71,7 +71,7 @@ def device() -> Device:
         # By name, because the back ends belong to the worker and only this debugging aid needs them.
         import pkgutil
 
-        _device = pkgutil.resolve_name("grainflow_gpuworker.backends:open_local")()
+        _device = pkgutil.resolve_name("grainflow_gpuworker.backends.selection:open_local")()
     return _device
 
 

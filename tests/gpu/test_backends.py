@@ -20,8 +20,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import standin_device
-from grainflow_gpuworker.backends import open_backend, open_local
 from grainflow_gpuworker.backends.base import Fault
+from grainflow_gpuworker.backends.selection import open_backend, open_local
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol import current
@@ -266,7 +266,7 @@ def test_uploads_without_a_wait_pin_a_bounded_amount(backend):
 @on(*CUDA)
 def test_a_large_upload_goes_in_pieces(backend):
     source = np.arange(10_000.0).reshape(100, 100)
-    with mock.patch("grainflow_gpuworker.backends.cuda.UPLOAD_PIECE_BYTES", 3000):
+    with mock.patch("grainflow_gpuworker.backends.cuda.backend.UPLOAD_PIECE_BYTES", 3000):
         for layout in (source, source.T, source[::2, ::3]):
             assert_array_equal(fetch(backend, backend.upload(layout)), layout)
 
@@ -277,7 +277,7 @@ def test_downloads_past_the_pinned_limit_are_still_right(backend):
     backend.synchronize()
     backend.release_memory()
     before = control.counters().pinned_bytes
-    with mock.patch("grainflow_gpuworker.backends.cuda_pinned.MAX_PINNED_BYTES", 4 * MIB):
+    with mock.patch("grainflow_gpuworker.backends.cuda.pinned.MAX_PINNED_BYTES", 4 * MIB):
         for _ in range(2):  # the second time, only if releasing gave the budget back
             kept = [backend.download(uploaded) for _ in range(10)]
             backend.synchronize()
@@ -622,7 +622,7 @@ def test_picks_and_shuffles_are_right(backend):
 # Opening
 
 OPEN_CUDA = """
-from grainflow_gpuworker.backends import open_backend
+from grainflow_gpuworker.backends.selection import open_backend
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.errors import DeviceError
 try:

@@ -18,7 +18,7 @@ CUDA_12 = ["cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
 CUDA_13 = ["cupy-cuda13x", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime"]
 
 START_A_WORKER = """
-from grainflow_gpuworker.backends import open_backend
+from grainflow_gpuworker.backends.selection import open_backend
 from grainflow_gpuworker.host.slots import Slot
 print(open_backend(Slot("cuda", 0), "w").kind)
 """

@@ -256,7 +256,7 @@ def test_random_kernels_that_do_not_launch_raise(standin):
     def draw():
         from unittest import mock
 
-        from grainflow_gpuworker.backends import cuda_random
+        from grainflow_gpuworker.backends.cuda import random as cuda_random
 
         cuda_random._check_random_kernels.cache_clear()
         with mock.patch.object(gf.device().xp.random, "Generator", lambda _: mock.Mock(random=np.zeros)):
@@ -305,7 +305,7 @@ def test_idle_pinned_blocks_give_way_to_another_size(cuda):
     def is_small_copy_pinned():
         from unittest import mock
 
-        from grainflow_gpuworker.backends import cuda_pinned
+        from grainflow_gpuworker.backends.cuda import pinned as cuda_pinned
 
         cuda_pinned.pinned.release()
         with mock.patch.object(cuda_pinned, "MAX_PINNED_BYTES", cuda_pinned.pinned._pinned_bytes + (4 << 20)):

@@ -13,7 +13,6 @@ from grainflow_protocol.errors import DeviceError
 from grainflow_protocol.grain import Buffer, Device
 
 if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda_nccl import Nccl
     from grainflow_gpuworker.memory.store import Store
     from grainflow_gpuworker.memory.swapper import Swapper
 
@@ -137,7 +136,8 @@ class Backend(Device):
         """`None` where the device's arrays are the host's."""
         return None
 
-    def nccl(self) -> Nccl:
+    def nccl(self) -> Any:
+        """A new `cuda.nccl.Nccl`. Raises `DeviceError` where there is no GPU or no NCCL."""
         raise DeviceError("its worker has no GPU")
 
     @abstractmethod

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 
+# Checkpoints that hold a generator name this class by its module, so it must not move or be renamed.
 class _KeySequence(ISpawnableSeedSequence):
     """Hands over a key that is already a hash. `SeedSequence` would mix it again, at three times the cost."""
 

@@ -21,7 +21,7 @@ from grainflow_protocol import values
 from grainflow_protocol.errors import DeviceError
 
 if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda_nccl import Nccl
+    from grainflow_gpuworker.backends.cuda.nccl import Nccl
 
 # A send waits this long for its receive. Then it is staged if there is room, as on any other route.
 PATIENCE_S = 0.005

@@ -108,7 +108,7 @@ def check_kernel(slot: Slot) -> Iterator[Report]:
     try:
         import numpy as np
 
-        from grainflow_gpuworker.backends import open_backend
+        from grainflow_gpuworker.backends.selection import open_backend
 
         backend = open_backend(slot, "doctor")
         values = backend.upload(np.array([1, 2], np.float16))

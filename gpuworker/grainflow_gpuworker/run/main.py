@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import msgspec
 
-from grainflow_gpuworker.backends import open_backend
+from grainflow_gpuworker.backends.selection import open_backend
 from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.run.loop import Worker
 from grainflow_protocol.errors import DeviceError

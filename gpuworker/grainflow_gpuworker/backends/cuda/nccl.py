@@ -6,15 +6,13 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import cupy
 
+from grainflow_gpuworker.backends.cuda.lane import CudaLane
 from grainflow_protocol.comm import CommError
 from grainflow_protocol.errors import DeviceError
-
-if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda_lane import CudaLane
 
 START_S = 120.0
 WATCH_S = 0.1

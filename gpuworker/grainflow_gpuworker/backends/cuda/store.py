@@ -14,7 +14,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from grainflow_gpuworker.backends.cuda_pinned import STATUS_OUT_OF_MEMORY
+from grainflow_gpuworker.backends.cuda.pinned import STATUS_OUT_OF_MEMORY
 from grainflow_gpuworker.memory.store import Fence, Store
 
 _DRIVER_PART = 64  # one part in this many of the card is left to the driver, for kernels and library handles

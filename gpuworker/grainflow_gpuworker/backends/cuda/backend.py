@@ -12,13 +12,13 @@ import cupy
 import numpy as np
 
 from grainflow_gpuworker.backends.base import Backend, Fault, Staging, order_of
-from grainflow_gpuworker.backends.cuda_lane import CAPTURE_STATUSES, MAX_HELD_BYTES, CudaLane
-from grainflow_gpuworker.backends.cuda_nccl import Nccl
-from grainflow_gpuworker.backends.cuda_pinned import STATUS_OUT_OF_MEMORY, pinned
-from grainflow_gpuworker.backends.cuda_random import CudaGenerator
-from grainflow_gpuworker.backends.cuda_staging import CudaStaging
-from grainflow_gpuworker.backends.cuda_store import CudaStore
-from grainflow_gpuworker.backends.cuda_torch import Torch
+from grainflow_gpuworker.backends.cuda.lane import CAPTURE_STATUSES, MAX_HELD_BYTES, CudaLane
+from grainflow_gpuworker.backends.cuda.nccl import Nccl
+from grainflow_gpuworker.backends.cuda.pinned import STATUS_OUT_OF_MEMORY, pinned
+from grainflow_gpuworker.backends.cuda.random import CudaGenerator
+from grainflow_gpuworker.backends.cuda.staging import CudaStaging
+from grainflow_gpuworker.backends.cuda.store import CudaStore
+from grainflow_gpuworker.backends.cuda.torch import Torch
 from grainflow_gpuworker.host.nvml import OR_USE_THE_CPU
 from grainflow_gpuworker.host.remedies import cupy_failure
 from grainflow_protocol.errors import DeviceError

@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 
 from grainflow_gpuworker.backends.base import Lane
-from grainflow_gpuworker.backends.cuda_torch import Torch
+from grainflow_gpuworker.backends.cuda.torch import Torch
 
 STATUS_NOT_READY = 600
 CAPTURE_STATUSES = range(900, 909)  # a CUDA graph is being captured, which says nothing of the device's health

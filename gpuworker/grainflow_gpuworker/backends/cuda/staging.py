@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
 
 from grainflow_gpuworker.backends.base import Staging
-from grainflow_gpuworker.backends.cuda_pinned import pinned
-
-if TYPE_CHECKING:
-    from grainflow_gpuworker.backends.cuda_lane import CudaLane
+from grainflow_gpuworker.backends.cuda.lane import CudaLane
+from grainflow_gpuworker.backends.cuda.pinned import pinned
 
 CHUNKS_AHEAD = 2
 _BYTE = np.dtype(np.uint8)
