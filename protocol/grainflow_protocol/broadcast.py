@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from grainflow_protocol import current, payloads, readonly
+from grainflow_protocol import current, payloads, values
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.link import Payload, payload_bytes
 
@@ -39,7 +39,7 @@ class Broadcast(payloads.Referenced, Generic[T]):
         """The value in host memory, read-only."""
         with self._lock:
             if "host" not in self._loaded:
-                self._loaded["host"] = readonly.read_only(payloads.load(self.payload))
+                self._loaded["host"] = values.read_only(payloads.load(self.payload))
             value: T = self._loaded["host"]
             return value
 
@@ -50,7 +50,7 @@ class Broadcast(payloads.Referenced, Generic[T]):
             return self.value
         with self._lock:
             if "device" not in self._loaded:
-                value = readonly.read_only(payloads.load(self.payload, device, land_all=True))
+                value = values.read_only(payloads.load(self.payload, device, land_all=True))
                 device.synchronize()  # other lanes will read it
                 self._loaded["device"] = value
             return self._loaded["device"]

@@ -1,11 +1,11 @@
-"""Adding, copying and sizing the values that grains return."""
+"""Adding, copying and sizing the values that grains return, and protecting those that they share."""
 
 from __future__ import annotations
 
 import copy
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from typing import Any
+from typing import Any, NoReturn
 
 from grainflow_protocol import tensors
 from grainflow_protocol.errors import PickleError
@@ -121,3 +121,44 @@ def estimate_bytes(value: Any, depth: int = 4) -> int:
         return estimate_bytes(inside, depth - 1) if type(inside) is dict and depth > 0 else 8
     sample = [estimate_bytes(part, depth - 1) for part, _ in zip(value, range(64 * (depth > 0)), strict=False)]
     return 8 + (sum(sample) * len(value) // len(sample) if sample else 8 * len(value))
+
+
+_WRITERS = {
+    list: "append extend insert remove pop clear sort reverse __setitem__ __delitem__ __iadd__ __imul__",
+    dict: "update setdefault pop popitem clear __setitem__ __delitem__ __ior__",
+    set: "add discard remove pop clear update difference_update intersection_update symmetric_difference_update "
+    "__ior__ __iand__ __isub__ __ixor__",
+}
+
+
+def _read_only_kind(kind: Any) -> Any:
+    def refuse(self: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"this {kind.__name__} is read-only")
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return kind, (kind(self),)  # so that copies and pickles of it are ordinary
+
+    methods = dict.fromkeys(_WRITERS[kind].split(), refuse)
+    return type(kind.__name__, (kind,), {**methods, "__reduce_ex__": reduce, "__slots__": ()})
+
+
+_List, _Dict, _Set = map(_read_only_kind, (list, dict, set))
+_CONTAINERS = {tuple, list, dict, set}
+
+
+def read_only(value: Any, depth: int = 8) -> Any:
+    """`value` with lists, dicts and sets that refuse writes, since grains share arguments and broadcast values."""
+    kind = type(value)
+    if not depth or not _is_container(kind):
+        return value
+    if kind is set:
+        return _Set(value)
+    if kind is dict:
+        return _Dict({key: read_only(inner, depth - 1) for key, inner in value.items()})
+    if not any(map(_is_container, set(map(type, value)))):
+        return _List(value) if kind is list else value
+    return getattr(kind, "_make", _List if kind is list else tuple)([read_only(inner, depth - 1) for inner in value])
+
+
+def _is_container(kind: type) -> bool:
+    return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_make"))

@@ -296,11 +296,11 @@ def device():
 
 def test_a_snapshot_lands_on_the_host(small):
     def through_a_snapshot(device):
-        from grainflow_protocol import snapshots
+        from grainflow_gpuworker.run.stages import pack_snapshot, unpack_snapshot
 
         buffers = [device.buffer(filled(n)) for n in range(2 * FITS)]
         before = [buffer.is_resident for buffer in buffers]
-        _, restored = snapshots.unpack(snapshots.pack(buffers, device), device)
+        _, restored = unpack_snapshot(pack_snapshot(buffers, device), device)
         assert [buffer.is_resident for buffer in buffers] == before
         assert not any(buffer.is_resident for buffer in restored)
         for buffer in restored:

@@ -15,9 +15,9 @@ from grainflow_gpuworker.host.page import COUNT, DEADLINE_NS, INDEX, JOB
 from grainflow_gpuworker.run import compiling, forks, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
-from grainflow_gpuworker.run.stages import History, Stager
+from grainflow_gpuworker.run.stages import History, Stager, pack_snapshot
 from grainflow_gpuworker.run.workspaces import Workspaces
-from grainflow_protocol import current, failures, payloads, readonly, snapshots
+from grainflow_protocol import current, failures, payloads, values
 from grainflow_protocol.errors import LimitExceeded, PickleError
 from grainflow_protocol.program import BrokenHistory
 from grainflow_protocol.wire.link import Buffer, Payload
@@ -29,6 +29,9 @@ _FEW = 64
 _LONGEST_COMPILE_NS = 600 * 10**9  # past this, a compiler that hangs does meet `timeout`
 _NUMBERS = frozenset({type(None), bool, int, float})
 _NO_ARGUMENTS: Arguments = ((), {})
+_SHARED = (
+    "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy."
+)
 
 
 class JobError(Exception):
@@ -103,10 +106,10 @@ class Runner:
 
     def _load_arguments(self, payload: Payload) -> Arguments:
         args, kwargs = self._load(payload)
-        return readonly.read_only(args), readonly.read_only(kwargs)
+        return values.read_only(args), values.read_only(kwargs)
 
     def _load_history(self, payload: Payload) -> History | BrokenHistory:
-        history: History | BrokenHistory = readonly.read_only(self._load(payload), 10)
+        history: History | BrokenHistory = values.read_only(self._load(payload), 10)
         return history
 
     def run(self, piece: Slice) -> None:
@@ -364,7 +367,7 @@ class Runner:
         results = piece.results[first:last]
         try:
             if piece.task.batch.round.snapshot:
-                parts: list[Buffer] = [snapshots.pack(results, self._backend)]
+                parts: list[Buffer] = [pack_snapshot(results, self._backend)]
             elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
                 parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long
             else:
@@ -391,9 +394,14 @@ class Runner:
             self._quit(f"met a device fault that only a new process clears ({type(error).__name__}: {error})")
         if note:
             failures.add_note(error, note)
-        readonly.explain(error)
+        if _is_refused_write(error):
+            failures.add_note(error, _SHARED)
         cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
         return cause, failures.pack(error, self._backend)
+
+
+def _is_refused_write(error: BaseException) -> bool:
+    return isinstance(error, ValueError | TypeError) and any("read-only" in a for a in error.args if type(a) is str)
 
 
 def _one_each(returned: Any, count: int) -> list[Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
-from grainflow_protocol import payloads, snapshots, tensors, values
+from grainflow_protocol import payloads, tensors, values
 from grainflow_protocol.current import INIT_ROUND
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.grain import Buffer as Swappable
@@ -145,6 +146,20 @@ def _check_landing(grains: list[Any], origin: str, device: Device) -> None:
         )
 
 
+def pack_snapshot(grains: list[Any], device: Device) -> bytes:
+    """Pickle consecutive grains as a single part, so that the client can keep it without unpickling."""
+    parts = payloads.Dump((device.kind, grains), payloads.Access.AS_THEY_ARE, device=device).parts
+    device.synchronize()
+    return pickle.dumps([pickle.PickleBuffer(part) for part in parts], 5)
+
+
+def unpack_snapshot(part: Buffer, device: Device) -> tuple[str, list[Any]]:
+    """The kind of device that they were on, and the grains. Their arrays share nothing with `part`."""
+    kind, grains = payloads.load(pickle.loads(part), device)
+    device.synchronize()
+    return kind, grains
+
+
 def take_from_snapshot(piece: Slice, index: int, device: Device) -> Any:
     if piece.block is None or piece.task.history is None:
         raise WorkerLost(f"the state of grain {index} was lost, and rebuilding it failed in an earlier round")
@@ -152,7 +167,7 @@ def take_from_snapshot(piece: Slice, index: int, device: Device) -> Any:
     # Each is taken out, so that one that has to be rebuilt twice starts from the snapshot both times.
     saved: dict[int, Any] = block.value or {}
     if (grain := saved.pop(index, None)) is None:
-        origin, grains = snapshots.unpack(block.payload[0], device)
+        origin, grains = unpack_snapshot(block.payload[0], device)
         _check_landing(grains, origin, device)
         saved = dict(enumerate(grains, first))
         grain, block.value = saved.pop(index), saved
