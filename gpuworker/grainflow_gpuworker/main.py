@@ -82,7 +82,7 @@ class _Embedded:
                     return False
                 self._owes_answer = True
                 self._scale(int(line) if line.strip().isdigit() else None)
-            settled = all(post.has_worked and not post.is_leaving for post in supervisor.posts)
+            settled = all(supervised.has_worked and not supervised.is_leaving for supervised in supervisor.slots)
             if self._owes_answer and supervisor.start_errors:
                 raise DeviceError(supervisor.start_errors.pop())
             if self._owes_answer and settled:
@@ -101,12 +101,12 @@ class _Embedded:
         supervisor = self._supervisor
         supervisor.start_errors.clear()
         slots = self._slots(count)
-        staying = {post.name: post for post in supervisor.posts if not post.is_leaving}
+        staying = {supervised.name: supervised for supervised in supervisor.slots if not supervised.is_leaving}
         for number, slot in enumerate(slots):
             if staying.pop(f"local-{number}", None) is None:
                 supervisor.add(slot, f"local-{number}")
-        for post in staying.values():
-            supervisor.retire(post)
+        for supervised in staying.values():
+            supervisor.retire(supervised)
         os.kill(os.getpid(), signal.SIGCHLD)  # so that the supervisor does not sleep before starting them
 
     def _slots(self, count: int | None) -> list[Slot]:

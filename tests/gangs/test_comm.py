@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import grainflow as gf
 from clusters import TOKEN
-from grainflow_gpuworker.gang import addresses, exchange, links, meeting
+from grainflow_gpuworker.gang import addresses, exchange, links, rendezvous
 from grainflow_gpuworker.gang.matching import Matcher
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, PROC_NULL, CommError, Request
 from grainflow_protocol.wire.keys import derive_keys
@@ -403,7 +403,7 @@ def routes_after_talking(comm):
 
 
 def card_of(gang, rank):
-    return msgspec.msgpack.decode(gang.cards[rank], type=meeting.Card)
+    return msgspec.msgpack.decode(gang.cards[rank], type=rendezvous.Card)
 
 
 def redirect(gang, rank, address):
@@ -425,8 +425,8 @@ def test_one_listener_is_enough_for_a_pair(settings, routes):
 
 @pytest.mark.parametrize("obstacle", ["refuses", "drops", "is silent"])
 def test_a_pair_that_cannot_connect_is_relayed(obstacle, monkeypatch):
-    monkeypatch.setattr(meeting, "CONNECT_S", 0.2)
-    monkeypatch.setattr(meeting, "ANSWER_S", 0.2 if obstacle == "is silent" else 600)
+    monkeypatch.setattr(rendezvous, "CONNECT_S", 0.2)
+    monkeypatch.setattr(rendezvous, "ANSWER_S", 0.2 if obstacle == "is silent" else 600)
     with socket.socket() as wall, socket.socket() as filler, ThreadGang(2, LOOPBACK) as gang:
         wall.bind(("127.0.0.1", 0))
         if obstacle != "refuses":
@@ -447,7 +447,7 @@ def test_another_gang_or_token_is_refused(name, has_card):
         stranger.linger = 0
         if "keys" in options:
             old_card = msgspec.structs.replace(card, secret=b"old")
-            server_secret = meeting._server_secret(options["keys"], card if has_card else old_card)
+            server_secret = rendezvous._server_secret(options["keys"], card if has_card else old_card)
             keys = derive_keys("another " + TOKEN) if has_card else options["keys"]
             stranger.curve_serverkey = zmq.curve_public(server_secret)
             stranger.curve_publickey, stranger.curve_secretkey = keys.peer_public, keys.peer_secret

@@ -13,34 +13,34 @@ _CRASH_S = 1e-4
 
 
 class Lane:
-    def __init__(self, worker, piece):
-        self.piece = piece
+    def __init__(self, worker, slice):
+        self.slice = slice
         self._worker = worker
-        self._job = job = piece.task.job
-        self._round = piece.task.batch.round
+        self._job = job = slice.batch.job
+        self._round = slice.batch.message.round
         self._work = worker.world.works[job.program.function]
-        self._argument = piece.task.arguments.get(payloads.load)[0][0] if piece.task.arguments else 0
-        if job.program.items is not None or piece.block is None or self._round.base:
-            items = range(piece.start, piece.stop)
+        self._argument = slice.batch.arguments.get(payloads.load)[0][0] if slice.batch.arguments else 0
+        if job.program.items is not None or slice.block is None or self._round.base:
+            items = range(slice.start, slice.stop)
         else:
-            first, _, block = piece.block
-            items = block.get(payloads.load)[piece.start - first : piece.stop - first]
-        self._has_items = job.program.items is not None or piece.block is not None
-        piece.source, piece.lane = iter(items), self
+            first, _, block = slice.block
+            items = block.get(payloads.load)[slice.start - first : slice.stop - first]
+        self._has_items = job.program.items is not None or slice.block is not None
+        slice.source, slice.lane = iter(items), self
         if job.spec.reduces and not self._round.collect:
-            piece.partial = SliceFold(job.program.reduce, job.spec.reproducible)
+            slice.partial = SliceFold(job.program.reduce, job.spec.reproducible)
         self._start_step()
 
     def is_idle(self):
         return True
 
     def suspect(self):
-        return Suspect(self._job.handle, self.piece.index, self.piece.index + 1)
+        return Suspect(self._job.handle, self.slice.index, self.slice.index + 1)
 
     def _start_step(self):
-        worker, work, job, piece = self._worker, self._work, self._job, self.piece
-        host, index = worker.host, piece.index
-        if not (items := list(itertools.islice(piece.source, work.stride))):
+        worker, work, job, slice = self._worker, self._work, self._job, self.slice
+        host, index = worker.host, slice.index
+        if not (items := list(itertools.islice(slice.source, work.stride))):
             self._end()
             return
         if work.stride == 1:
@@ -57,45 +57,45 @@ class Lane:
             if work.name not in worker.compiled:
                 worker.compiled.add(work.name)
                 seconds += work.first_grain_s
-            if host.cold_waves and host.warm_at_s < worker.world.now_s and not piece.results:
+            if host.cold_waves and host.warm_at_s < worker.world.now_s and not slice.results:
                 host.warm_at_s = worker.world.now_s + host.cold_waves.pop(0)
             seconds += max(host.warm_at_s - worker.world.now_s, 0.0)
             if job.is_staged and index not in job.grains:
-                piece.is_building = True
+                slice.is_building = True
                 worker.after(work.init_s, self._build, index, seconds)
             else:
                 worker.after(seconds * worker.world.noise(), self._end_step, len(items))
 
     def _build(self, index, seconds):
         self._work.inits += 1
-        self.piece.init_s += self._work.init_s
-        self.piece.is_building = False
+        self.slice.init_s += self._work.init_s
+        self.slice.is_building = False
         grain = self._job.grains[index] = Tally(None, index)
         grain.start(self._work.padding)
         if self._round.base:
-            grain = self._job.grains[index] = take_from_snapshot(self.piece, index, self._worker.backend)
+            grain = self._job.grains[index] = take_from_snapshot(self.slice, index, self._worker.backend)
         if self._round.number and self._job.spec.state.name == "CARRIED":
-            for repeats, (args, _) in self.piece.task.history.get(payloads.load):
+            for repeats, (args, _) in self.slice.batch.history.get(payloads.load):
                 for _ in range(repeats):
                     grain.step(*args)
         self._worker.after(seconds * self._worker.world.noise(), self._end_step, 1)
 
     def _end_step(self, count):
-        work, piece, index = self._work, self.piece, self.piece.index
+        work, slice, index = self._work, self.slice, self.slice.index
         if count > 1:
-            piece.results += range(index, index + count)
+            slice.results += range(index, index + count)
         elif (cause := self._failure(index)) is not None:
-            piece.failures.append((index, cause, self._worker.runner.pack_error(ValueError(index))[1]))
+            slice.failures.append((index, cause, self._worker.runner.pack_error(ValueError(index))[1]))
             self._end()
             return
-        elif piece.partial is not None:
-            piece.partial.add(index, Run(index, index + 1, self._value(index), work.value_bytes))
-            piece.results.append(None)
+        elif slice.partial is not None:
+            slice.partial.add(index, Run(index, index + 1, self._value(index), work.value_bytes))
+            slice.results.append(None)
         elif self._round.collect:
-            piece.results.append(self._job.grains[index])
+            slice.results.append(self._job.grains[index])
         else:
-            piece.results.append((self._value(index), bytes(work.padding)) if work.padding else self._value(index))
-        if self._worker.world.now_s - piece.began_s > 1.5 * SLICE_S:
+            slice.results.append((self._value(index), bytes(work.padding)) if work.padding else self._value(index))
+        if self._worker.world.now_s - slice.began_s > 1.5 * SLICE_S:
             self._end()
         else:
             self._start_step()
@@ -117,8 +117,8 @@ class Lane:
         return index + grain.total
 
     def _end(self):
-        piece = self.piece
-        piece.source = None
-        if piece.partial is None:
-            self._worker.runner.pack_results(piece, len(piece.results))
+        slice = self.slice
+        slice.source = None
+        if slice.partial is None:
+            self._worker.runner.pack_results(slice, len(slice.results))
         self._worker.finish(self)

@@ -5,16 +5,16 @@ from grainflow_protocol.wire import messages as m
 
 
 class Rank:
-    def __init__(self, worker, piece):
-        self.piece = piece
+    def __init__(self, worker, slice):
+        self.slice = slice
         self._worker = worker
-        self._job = job = piece.task.job
+        self._job = job = slice.batch.job
         self._work = worker.world.works[job.program.function]
-        self._rank, self._size = piece.start, job.spec.gang.size
+        self._rank, self._size = slice.start, job.spec.gang.size
         self._roster = None
         self._sent = self._received = 0
         self._is_waiting = True
-        piece.lane = self
+        slice.lane = self
         self._work.runs[0, self._rank] += 1
         worker.dialer.send(m.Card(job.handle, worker.host.name.encode()))
 
@@ -24,7 +24,7 @@ class Rank:
     def suspect(self):
         return m.Suspect(self._job.handle, self._rank, self._rank + 1)
 
-    def hear(self, message, payload):
+    def receive(self, message, payload):
         if message.job != self._job.handle:
             return
         if isinstance(message, m.Roster):
@@ -47,7 +47,7 @@ class Rank:
             self._worker.after(seconds * self._worker.world.noise(), self._step)
 
     def _step(self):
-        worker, work, piece, rank = self._worker, self._work, self.piece, self._rank
+        worker, work, slice, rank = self._worker, self._work, self.slice, self._rank
         if rank in work.crashes:
             worker.host.kill_worker("was killed by SIGSEGV")
         elif rank in work.hangs:
@@ -55,7 +55,7 @@ class Rank:
                 worker.after(self._job.spec.timeout_s, worker.host.kill_worker, "was stopped", None, True)
         elif rank in work.raises or self._job.is_closed:
             error = ValueError(rank) if rank in work.raises else AssertionError("this is not the first cause")
-            piece.failures.append((rank, m.Cause.RAISED, worker.runner.pack_error(error)[1]))
+            slice.failures.append((rank, m.Cause.RAISED, worker.runner.pack_error(error)[1]))
             worker.finish(self)
         elif self._sent < work.steps:
             worker.dialer.send(m.Relayed(self._job.handle, (rank + 1) % self._size), [self._frame(rank, self._sent)])
@@ -63,6 +63,6 @@ class Rank:
             self._sent, self._is_waiting = self._sent + 1, True
             self.go_on()
         else:
-            piece.results.append((rank, [card.decode() for card in self._roster.cards], self._roster.weights))
-            worker.runner.pack_results(piece, 1)
+            slice.results.append((rank, [card.decode() for card in self._roster.cards], self._roster.weights))
+            worker.runner.pack_results(slice, 1)
             worker.finish(self)

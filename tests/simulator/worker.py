@@ -1,13 +1,13 @@
 """A worker process: the real inbox, turns and reports, around lanes that take virtual time."""
 
 from grainflow_gpuworker.backends.cpu import CpuBackend
+from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.inbox import Inbox
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.reporting import Reporter
-from grainflow_gpuworker.run.turns import Turns
 from grainflow_protocol import payloads
 from grainflow_protocol.wire import messages as m
-from grainflow_protocol.wire.pump import KEEPER_TICK_S
+from grainflow_protocol.wire.pump import BACKGROUND_TICK_S
 from simulator.lanes import Lane
 from simulator.network import Dialer
 from simulator.ranks import Rank
@@ -26,12 +26,12 @@ class Worker:
         hello = m.Hello("worker", self.id, "3", name=host.name, host=host.site, supervisor=host.id)
         hello.hardware = m.Hardware(host.kind, "", host.uuid, host.memory, host.lanes, labels={"name": host.name})
         self.dialer = Dialer(world, hello, self, host.latency_s, host.bytes_per_s)
-        self._turns = Turns()
-        self._reporter = Reporter(self._turns, self.backend, self.dialer.send)
+        self._fair_share = FairShare()
+        self._reporter = Reporter(self._fair_share, self.backend, self.dialer.send)
         self._lanes = {}
-        self._inbox = Inbox(self.backend, self._turns, self._reporter, self.dialer.send, hello.hardware)
+        self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware)
         self.jobs = self._inbox.jobs
-        self._is_alive, self._is_kept = True, False
+        self._is_alive, self._is_ticking = True, False
         self._wakes_at_s = None
 
     def after(self, seconds, action, *arguments):
@@ -46,7 +46,7 @@ class Worker:
         self.dialer.close(noticed_s)
 
     def suspects(self):
-        loading = self._turns.loading
+        loading = self._fair_share.loading
         return [m.Suspect(loading.handle, 0, 0)] if loading else [lane.suspect() for lane in self._lanes.values()]
 
     def leave(self):
@@ -60,33 +60,33 @@ class Worker:
         now_s = self.world.now_s
         self._inbox.confirm_closed()
         for number in range(self.host.lanes):
-            if self._is_alive and number not in self._lanes and (task := self._turns.next_task(number, now_s)):
-                if task.job.program is None:
-                    self._turns.loading = task.job
-                    program = payloads.load(task.job.blobs[m.BlobKind.PROGRAM].payload)
-                    self.after(self.world.works[program.function].setup_s, self._loaded, task.job, program)
+            if self._is_alive and number not in self._lanes and (batch := self._fair_share.next_batch(number, now_s)):
+                if batch.job.program is None:
+                    self._fair_share.loading = batch.job
+                    program = payloads.load(batch.job.blobs[m.BlobKind.PROGRAM].payload)
+                    self.after(self.world.works[program.function].setup_s, self._loaded, batch.job, program)
                 else:
-                    kind = Lane if task.job.spec.gang is None else Rank
-                    self._lanes[number] = kind(self, self._turns.begin(task, now_s))
-        if (rest_ends_s := self._turns.rest_ends_s) not in (None, self._wakes_at_s):
-            self._wakes_at_s = rest_ends_s
-            self.after(rest_ends_s - now_s + 1e-6, self.on_served)
-        if self._lanes and not self._is_kept:
-            self._is_kept = True
-            self.after(KEEPER_TICK_S, self._keep)
+                    kind = Lane if batch.job.spec.gang is None else Rank
+                    self._lanes[number] = kind(self, self._fair_share.begin(batch, now_s))
+        if (throttle_ends_s := self._fair_share.throttle_ends_s) not in (None, self._wakes_at_s):
+            self._wakes_at_s = throttle_ends_s
+            self.after(throttle_ends_s - now_s + 1e-6, self.on_served)
+        if self._lanes and not self._is_ticking:
+            self._is_ticking = True
+            self.after(BACKGROUND_TICK_S, self._tick)
         self.dialer.flush()
 
     def _loaded(self, job, program):
-        job.program, self._turns.loading = program, None
+        job.program, self._fair_share.loading = program, None
         self.on_served()
 
     def finish(self, lane):
         self._lanes = {number: other for number, other in self._lanes.items() if other is not lane}
-        self._reporter.finish(lane.piece, self.runner, lambda: self.world.now_s)
+        self._reporter.finish(lane.slice, self.runner, lambda: self.world.now_s)
         self.on_served()
 
-    def _keep(self):
-        self._is_kept = False
+    def _tick(self):
+        self._is_ticking = False
         self._reporter.watch(self.runner, self.world.now_s)
         self.on_served()
 
@@ -113,7 +113,7 @@ class Worker:
         elif isinstance(message, m.JobMessage):
             self._inbox.receive(message, payload, self.world.now_s)
             for rank in self._ranks():
-                rank.hear(message, payload)
+                rank.receive(message, payload)
 
     def _ranks(self):
         return [lane for lane in self._lanes.values() if isinstance(lane, Rank)]

@@ -42,7 +42,7 @@ class Collectives:
     def finish(self) -> None:
         self.exchange.leave(self.count, self.digest)
         for rank in self._others:
-            count, digest = self.exchange.peers[rank].farewell or (0, 0)
+            count, digest = self.exchange.peers[rank].final_collectives or (0, 0)
             if count != self.count:
                 made = f"rank {self.rank} made {self.count} collective calls, but rank {rank} made {count}"
                 raise CommError(f"{made}. {signatures.RULE}")
@@ -142,22 +142,22 @@ class Collectives:
         total, step = value, 1
         while step < self.size and not self.rank & step:
             if self.rank + step < self.size:
-                total = combine(total, self._beside(self.exchange.receive_now(self.rank + step, tag), value))
+                total = combine(total, self._placed_like(self.exchange.receive_now(self.rank + step, tag), value))
             step *= 2
         if self.rank:
             self.exchange.complete(self.exchange.send(total, self.rank - step, tag))
-        return self._beside(self._spread(total, 0, tag), value)
+        return self._placed_like(self._spread(total, 0, tag), value)
 
-    def _beside(self, value: Any, model: Any) -> Any:
+    def _placed_like(self, value: Any, model: Any) -> Any:
         """`value` with its arrays on the device where `model` has them there. A CPU's rank sends them all as host's."""
         if self._backend.kind == "cpu":
             return value
         if values.is_device_array(model) and isinstance(value, np.ndarray | np.generic):
             return self._backend.upload(value)
         if type(model) is dict and type(value) is dict:
-            return {key: self._beside(inner, model.get(key)) for key, inner in value.items()}
+            return {key: self._placed_like(inner, model.get(key)) for key, inner in value.items()}
         if type(model) is tuple and type(value) is tuple and len(model) == len(value):
-            return tuple(map(self._beside, value, model))
+            return tuple(map(self._placed_like, value, model))
         return value
 
     def reduce_in_parts(self, array: Any, op: str, tag: int) -> Any:

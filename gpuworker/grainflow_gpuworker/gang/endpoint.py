@@ -11,11 +11,11 @@ from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.gang import addresses
 from grainflow_gpuworker.gang.collectives import Collectives
 from grainflow_gpuworker.gang.comm import GangComm
+from grainflow_gpuworker.gang.encoding import Packer
 from grainflow_gpuworker.gang.exchange import Exchange
 from grainflow_gpuworker.gang.links import Links
-from grainflow_gpuworker.gang.meeting import Card, Meeting
 from grainflow_gpuworker.gang.nccl import NcclCollectives, NcclExchange
-from grainflow_gpuworker.gang.parcels import Packer
+from grainflow_gpuworker.gang.rendezvous import Card, Rendezvous
 from grainflow_protocol.comm import Comm, CommError
 from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.keys import Keys
@@ -41,11 +41,11 @@ class Endpoint:
         self._in_use = threading.Lock()
         self._collectives: Collectives | None = None
         try:
-            self._meeting = Meeting(self._links, broker_address, keys, listen, advertise)
+            self._rendezvous = Rendezvous(self._links, broker_address, keys, listen, advertise)
         except BaseException:
             self.close()
             raise
-        self.card = msgspec.msgpack.encode(self._meeting.card)
+        self.card = msgspec.msgpack.encode(self._rendezvous.card)
 
     def connect(
         self, rank: int, cards: Sequence[bytes], weights: Sequence[float], backend: Backend, route: str = "staged"
@@ -56,7 +56,7 @@ class Endpoint:
             links.check()
             links.rank = rank
             known = [msgspec.msgpack.decode(card, type=Card) for card in cards]
-            self._meeting.hold(known, relay_all=route == "relay")
+            self._rendezvous.connect(known, relay_all=route == "relay")
             near = {peer for peer in links.identities if known[peer].machine == known[rank].machine}
             arguments = links, len(cards), Packer(backend), set() if self._is_encrypted else near
             is_uniform = len({card.architecture for card in known}) == 1

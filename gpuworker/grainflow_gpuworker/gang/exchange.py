@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from grainflow_gpuworker.gang import deadlocks, frames, signatures
+from grainflow_gpuworker.gang.encoding import EncodedValue, Flat, Packer, Sink
 from grainflow_gpuworker.gang.frames import (
     BEGIN,
     CHUNK,
@@ -25,7 +26,6 @@ from grainflow_gpuworker.gang.frames import (
 )
 from grainflow_gpuworker.gang.links import NEAR_FRAME_BYTES, Links
 from grainflow_gpuworker.gang.matching import Matcher
-from grainflow_gpuworker.gang.parcels import Flat, Packer, Parcel, Sink
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, CommError
 from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.wire import limits
@@ -41,21 +41,21 @@ HELD_BYTES = 4 * limits.GIB
 HELD_MESSAGES = 65_536
 
 COPIED_BYTES = 512 * limits.KIB  # up to here a copy costs less than waiting for libzmq to be done with the original
-CHUNKS_ON_LOAN = 8
+CHUNKS_IN_FLIGHT = 8
 FIRST_PROBE_S, LAST_PROBE_S = 0.2, 4.0
 
 
 class Outgoing:
     """A message that did not go whole."""
 
-    __slots__ = ("dest", "is_done", "is_offered", "number", "parcel", "tag")
+    __slots__ = ("dest", "encoded", "is_done", "is_offered", "number", "tag")
 
-    def __init__(self, dest: int, tag: int, number: int, parcel: Parcel) -> None:
-        self.dest, self.tag, self.number, self.parcel = dest, tag, number, parcel
+    def __init__(self, dest: int, tag: int, number: int, encoded: EncodedValue) -> None:
+        self.dest, self.tag, self.number, self.encoded = dest, tag, number, encoded
         self.is_done = self.is_offered = False
 
     def finish(self) -> None:
-        self.is_done, self.parcel = True, _NOTHING
+        self.is_done, self.encoded = True, _NOTHING
 
 
 class Incoming:
@@ -87,7 +87,9 @@ class Peer:
         self.numbered_out = self.numbered_in = 0
         self.offers: OrderedDict[int, Outgoing] = OrderedDict()
         self.arriving: dict[int, Incoming] = {}
-        self.farewell: tuple[int, int] | None = None  # once it has returned: the count and digest of its collectives
+        self.final_collectives: tuple[int, int] | None = (
+            None  # once it has returned: the count and digest of its collectives
+        )
 
 
 class Exchange:
@@ -113,7 +115,7 @@ class Exchange:
         """Without `copy`, `value` is in use until `complete` has been called with the result, unless that is `None`."""
         return self.send_packed(self.packer.pack(value), dest, tag, copy)
 
-    def send_packed(self, packed: Flat | Parcel, dest: int, tag: int, copy: bool) -> Outgoing | None:
+    def send_packed(self, packed: Flat | EncodedValue, dest: int, tag: int, copy: bool) -> Outgoing | None:
         peer = self.peers[dest]
         if isinstance(packed, tuple):
             label, data, size = packed
@@ -127,7 +129,7 @@ class Exchange:
                 copy = copy or size <= COPIED_BYTES
                 self.links.post_chunk(dest, HEAD.pack(BEGIN, len(label), tag, size) + label, data, copy)
                 return None if copy else _GONE
-            packed = Parcel(label, size, [(0, data)])
+            packed = EncodedValue(label, size, [(0, data)])
         if peer.credit < packed.size + ENVELOPE_BYTES:
             self.poll()
         outgoing = Outgoing(dest, tag, peer.numbered_out, packed)
@@ -145,34 +147,34 @@ class Exchange:
         return False
 
     def _offer(self, outgoing: Outgoing, copy: bool) -> None:
-        peer, parcel = self.peers[outgoing.dest], outgoing.parcel
+        peer, encoded = self.peers[outgoing.dest], outgoing.encoded
         if copy:
-            if self._held_count >= HELD_MESSAGES or (self._held_count and self._held_bytes + parcel.size > HELD_BYTES):
+            if self._held_count >= HELD_MESSAGES or (self._held_count and self._held_bytes + encoded.size > HELD_BYTES):
                 raise LimitExceeded(
                     f"isend holds {self._held_count:,} messages of {self._held_bytes:,} bytes in all that nobody has "
                     f"received, and the limits are {HELD_MESSAGES:,} and {HELD_BYTES:,}: wait for some of them"
                 )
             self._keep(outgoing)
-        self._held_bytes, self._held_count = self._held_bytes + parcel.size, self._held_count + 1
+        self._held_bytes, self._held_count = self._held_bytes + encoded.size, self._held_count + 1
         peer.numbered_out += 1
         peer.offers[outgoing.number], outgoing.is_offered = outgoing, True
-        self.post(outgoing.dest, frames.head(OFFER, outgoing.tag, parcel.size, parcel.label))
+        self.post(outgoing.dest, frames.head(OFFER, outgoing.tag, encoded.size, encoded.label))
 
     def _keep(self, outgoing: Outgoing) -> None:
-        self.packer.keep(outgoing.parcel, CHUNK_BYTES)
+        self.packer.keep(outgoing.encoded, CHUNK_BYTES)
 
     def _release(self, outgoing: Outgoing) -> None:
         """An offer's data may go."""
         peer = self.peers[outgoing.dest]
         del peer.offers[outgoing.number]
-        peer.credit -= outgoing.parcel.size + ENVELOPE_BYTES
-        self._held_bytes, self._held_count = self._held_bytes - outgoing.parcel.size, self._held_count - 1
+        peer.credit -= outgoing.encoded.size + ENVELOPE_BYTES
+        self._held_bytes, self._held_count = self._held_bytes - outgoing.encoded.size, self._held_count - 1
         self._due.append(outgoing)
 
     def _release_what_fits(self, peer: Peer) -> None:
         while peer.offers:
             outgoing = next(iter(peer.offers.values()))
-            if peer.credit < outgoing.parcel.size + ENVELOPE_BYTES or self._is_reserved(outgoing):
+            if peer.credit < outgoing.encoded.size + ENVELOPE_BYTES or self._is_reserved(outgoing):
                 return
             self._release(outgoing)
 
@@ -184,21 +186,21 @@ class Exchange:
             self._push(self._due.popleft(), False)
 
     def _push(self, outgoing: Outgoing, copy: bool) -> None:
-        dest, parcel, links = outgoing.dest, outgoing.parcel, self.links
+        dest, encoded, links = outgoing.dest, outgoing.encoded, self.links
         peer = self.peers[dest]
-        copy = copy and parcel.array is None  # a device's chunks are copies already
-        pieces = self.packer.pieces(parcel, CHUNK_BYTES) if parcel.size else [(0, b"")]
+        copy = copy and encoded.array is None  # a device's chunks are copies already
+        pieces = self.packer.pieces(encoded, CHUNK_BYTES) if encoded.size else [(0, b"")]
         try:
             for offset, piece in pieces:
                 if offset or outgoing.is_offered:
                     head = HEAD.pack(CHUNK, 0, outgoing.number, offset)
                 else:
-                    head = frames.head(BEGIN, outgoing.tag, parcel.size, parcel.label)
+                    head = frames.head(BEGIN, outgoing.tag, encoded.size, encoded.label)
                 peer.frames_sent += 1
                 links.post_chunk(dest, head, piece, copy)
-                if len(links.loans) > CHUNKS_ON_LOAN:
+                if len(links.in_flight) > CHUNKS_IN_FLIGHT:
                     self._read_all()  # or what comes the other way would pile up meanwhile
-                    links.await_loans(CHUNKS_ON_LOAN)
+                    links.await_sent(CHUNKS_IN_FLIGHT)
         except BaseException as error:
             links.fail(error)  # the receiver has half a message
         outgoing.finish()
@@ -207,7 +209,7 @@ class Exchange:
         if outgoing is not None:
             if not outgoing.is_done:
                 self.wait(outgoing)
-            self.links.await_loans()
+            self.links.await_sent()
 
     # Receiving
 
@@ -231,7 +233,7 @@ class Exchange:
                 peer.frames_received += 1
                 peer.owed += size + ENVELOPE_BYTES
                 if peer.owed >= self._credit_step:
-                    self._repay(origin, 0)
+                    self._return_credit(origin, 0)
                 try:
                     if body is None:
                         return self.packer.unpack(head[HEAD_BYTES:start], head, start, out, None)
@@ -290,9 +292,9 @@ class Exchange:
 
     def _arrived(self, message: Incoming, receive: Receive) -> None:
         receive.is_done, message.receive = True, None
-        self._repay(message.source, message.size + ENVELOPE_BYTES)
+        self._return_credit(message.source, message.size + ENVELOPE_BYTES)
 
-    def _repay(self, source: int, size: int) -> None:
+    def _return_credit(self, source: int, size: int) -> None:
         peer = self.peers[source]
         peer.owed += size
         if peer.owed >= self._credit_step:
@@ -320,7 +322,7 @@ class Exchange:
             if kind == BEGIN:
                 self._read_chunk(peer, message, 0, body)
         else:
-            self._read_word(source, kind, first, second)
+            self._read_control(source, kind, first, second)
 
     def _read_chunk(self, peer: Peer, message: Incoming, offset: int, chunk: Bytes) -> None:
         message.is_offered = False
@@ -334,19 +336,19 @@ class Exchange:
             if receive is not None:
                 self._arrived(message, receive)
 
-    def _read_word(self, source: int, kind: int, first: int, second: int) -> None:
+    def _read_control(self, source: int, kind: int, first: int, second: int) -> None:
         peer = self.peers[source]
         if kind == frames.GO and first in peer.offers:
             self._release(peer.offers[first])
         elif kind == frames.CREDIT:
             peer.credit += first
         elif kind == frames.BYE:
-            peer.farewell = first, second
+            peer.final_collectives = first, second
             self._returned_count += 1
         self._release_what_fits(peer)
 
     def _read_all(self) -> None:
-        while self.links.has_news() and (frame := self.links.take(NO_WAIT)) is not None:
+        while self.links.has_input() and (frame := self.links.take(NO_WAIT)) is not None:
             self._read(frame)
 
     def poll(self) -> None:
@@ -401,12 +403,15 @@ class Exchange:
             return [request.message.source]
         if request.source != ANY_SOURCE:
             return [request.source]
-        return [rank for rank, peer in enumerate(self.peers) if peer.farewell is None and rank != self.rank]
+        return [rank for rank, peer in enumerate(self.peers) if peer.final_collectives is None and rank != self.rank]
 
     def check_possible(self, request: Receive | Outgoing, is_waiting: bool = True) -> None:
         """Raises if the request can never be done."""
         if isinstance(request, Outgoing):
-            if self.peers[request.dest].farewell is not None and request.number in self.peers[request.dest].offers:
+            if (
+                self.peers[request.dest].final_collectives is not None
+                and request.number in self.peers[request.dest].offers
+            ):
                 self._abandon(request)
             return
         if request.message is not None or self.links.inbox:
@@ -415,7 +420,7 @@ class Exchange:
             if not is_waiting or self._returned_count < len(self.peers) - 1:
                 return
             cause = "every other rank has returned" if self._returned_count else "there is no other rank"
-        elif self.peers[request.source].farewell is None:
+        elif self.peers[request.source].final_collectives is None:
             return
         else:
             cause = f"rank {request.source} has returned"
@@ -449,11 +454,11 @@ class Exchange:
                 self._read(frame)
                 self._flush()
             if time.monotonic() > ping_s:
-                self.links.ping([rank for rank in others if self.peers[rank].farewell is None])
+                self.links.ping([rank for rank in others if self.peers[rank].final_collectives is None])
                 ping_s = time.monotonic() + LAST_PROBE_S
 
 
-_NOTHING = Parcel(b"", 0, ())
+_NOTHING = EncodedValue(b"", 0, ())
 _GONE = Outgoing(0, 0, 0, _NOTHING)
 _GONE.finish()
 
@@ -469,4 +474,4 @@ def _doing(request: Receive | Outgoing) -> str:
     whom = ("any rank" if rank == ANY_SOURCE else f"rank {rank}") + (f" with tag {request.tag}" * (request.tag >= 0))
     if isinstance(request, Receive):
         return f"waits to receive from {whom}"
-    return f"waits to send {request.parcel.size:,} bytes to {whom}, which is more than may lie unreceived"
+    return f"waits to send {request.encoded.size:,} bytes to {whom}, which is more than may lie unreceived"

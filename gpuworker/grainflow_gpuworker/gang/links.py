@@ -28,7 +28,7 @@ TICK_S = 0.25
 NEAR_FRAME_BYTES = 32 * limits.MIB - 4 * limits.KIB
 
 _TICKS_PER_PING = 16
-_BELL = b"bell"
+_WAKER = b"waker"
 
 
 class Links:
@@ -38,23 +38,23 @@ class Links:
         self.inbox: deque[Frame] = deque()
         self.identities: dict[int, bytes] = {}
         self.ranks: dict[bytes, int] = {}
-        self.loans: dict[int, tuple[object, int]] = {}
+        self.in_flight: dict[int, tuple[object, int]] = {}
         self._returned: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._relay = relay
         self._silence_s = silence_s
         self._changed = threading.Condition()
-        self._is_rung = False
+        self._is_woken = False
 
         self.context: zmq.Context[sockets.Socket] = zmq.Context()
         self.socket = socket = sockets.open_socket(self.context, zmq.ROUTER, "", silence_s)
         socket.router_mandatory = True
         socket.reconnect_ivl = -1  # a second connection would hide what the first had lost
         socket.rcvtimeo = int(TICK_S * 1000)
-        socket.bind("inproc://bell")
-        self._bell = self.context.socket(zmq.DEALER)
-        self._bell.linger = 0
-        self._bell.routing_id = _BELL
-        self._bell.connect("inproc://bell")
+        socket.bind("inproc://waker")
+        self._waker = self.context.socket(zmq.DEALER)
+        self._waker.linger = 0
+        self._waker.routing_id = _WAKER
+        self._waker.connect("inproc://waker")
 
     def post(self, dest: int, head: bytes) -> None:
         if (identity := self.identities.get(dest)) is None:
@@ -73,8 +73,8 @@ class Links:
         if not (copy := copy or len(body) < frames.INLINE_BYTES):
             # pyzmq drops this view when it is done. Its own trackers say the same, at ten times the cost.
             body = memoryview(body)
-            loan = weakref.ref(body, self._returned.put)
-            self.loans[id(loan)] = loan, dest
+            reference = weakref.ref(body, self._returned.put)
+            self.in_flight[id(reference)] = reference, dest
         try:
             send(self.socket, identity, MORE_NO_WAIT)
             send(self.socket, head, MORE_NO_WAIT)
@@ -83,16 +83,16 @@ class Links:
             self._broke(dest)
         return None
 
-    def await_loans(self, left: int = 0) -> None:
+    def await_sent(self, left: int = 0) -> None:
         """This waits for the network alone, since the other end reads whatever its rank is doing."""
         ticks = 0
-        while len(self.loans) > left:
+        while len(self.in_flight) > left:
             try:
-                del self.loans[id(self._returned.get(True, TICK_S))]
+                del self.in_flight[id(self._returned.get(True, TICK_S))]
             except queue.Empty:
                 self.check()
                 if not ticks % _TICKS_PER_PING:
-                    self.ping({dest for _, dest in self.loans.values()})
+                    self.ping({dest for _, dest in self.in_flight.values()})
                 ticks += 1
 
     def ping(self, ranks: Iterable[int]) -> None:
@@ -120,18 +120,18 @@ class Links:
             head = receive(socket, NO_WAIT)
             if (source := self.ranks.get(identity)) is not None:
                 return source, head, receive(socket, NO_WAIT, False) if head[0] <= CHUNK else None
-            self.pass_over(identity)
+            self.skip(identity)
         return self.inbox.popleft()
 
-    def pass_over(self, identity: bytes) -> None:
+    def skip(self, identity: bytes) -> None:
         """Finish reading a message that is from no rank."""
         while self.socket.rcvmore:
             receive(self.socket, NO_WAIT, False)
-        if identity == _BELL:
-            self._is_rung = False
+        if identity == _WAKER:
+            self._is_woken = False
             self.check()
 
-    def has_news(self, timeout_s: float = 0.0) -> bool:
+    def has_input(self, timeout_s: float = 0.0) -> bool:
         if self.inbox or sockets.is_readable(self.socket):
             return True
         return timeout_s > 0 and bool(self.socket.poll(int(timeout_s * 1000) + 1))
@@ -158,7 +158,7 @@ class Links:
             if self.failure is None:
                 is_split = kind <= CHUNK
                 self.inbox.append((source, bytes(view[:end]), view[end:]) if is_split else (source, bytes(frame), None))
-                self._ring()
+                self._wake()
 
     def await_end(self, timeout_s: float) -> bool:
         with self._changed:
@@ -174,13 +174,13 @@ class Links:
             if self.failure is None:
                 self.failure = error
                 self._changed.notify_all()
-                self._ring()
+                self._wake()
 
-    def _ring(self) -> None:
-        if not self._is_rung:
-            self._is_rung = True
+    def _wake(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
             with contextlib.suppress(zmq.Again):
-                send(self._bell, b"", NO_WAIT)
+                send(self._waker, b"", NO_WAIT)
 
     def close(self) -> None:
         """After `abort`, and with no thread on the socket."""

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from grainflow_gpuworker.backends.base import Backend, order_of
 from grainflow_gpuworker.gang import addresses, frames
 from grainflow_gpuworker.gang.collectives import Collectives
+from grainflow_gpuworker.gang.encoding import Packer
 from grainflow_gpuworker.gang.exchange import LAST_PROBE_S, Exchange, Incoming, Outgoing, Receive
 from grainflow_gpuworker.gang.links import Links
-from grainflow_gpuworker.gang.parcels import Packer
 from grainflow_protocol import values
 from grainflow_protocol.errors import DeviceError
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from grainflow_gpuworker.backends.cuda.nccl import Nccl
 
 # A send waits this long for its receive. Then it is staged if there is room, as on any other route.
-PATIENCE_S = 0.005
+WAIT_FOR_RECEIVE_S = 0.005
 
 
 class NcclExchange(Exchange):
@@ -34,48 +34,48 @@ class NcclExchange(Exchange):
         super().__init__(links, size, packer, near)
         self.reductions = 0
         self.is_agreeing = False  # on a reduction, which must not come between the two halves of a transfer
-        self._impatient: set[Outgoing] = set()
+        self._may_stage: set[Outgoing] = set()
         self._ready: deque[Outgoing] = deque()
         self._proposed: Outgoing | None = None
         self._proposals: list[tuple[int, int, int]] = []  # source, number, reductions before it
 
     def _is_reserved(self, outgoing: Outgoing) -> bool:
-        return outgoing.parcel.array is not None and outgoing.dest != self.rank and outgoing not in self._impatient
+        return outgoing.encoded.array is not None and outgoing.dest != self.rank and outgoing not in self._may_stage
 
     def _keep(self, outgoing: Outgoing) -> None:
         if self._is_reserved(outgoing):
-            outgoing.parcel.array = outgoing.parcel.array.copy(order_of(outgoing.parcel.array))
+            outgoing.encoded.array = outgoing.encoded.array.copy(order_of(outgoing.encoded.array))
         else:
             super()._keep(outgoing)
 
     def wait(self, request: Receive | Outgoing) -> None:
         if isinstance(request, Outgoing) and request.tag >= 0 and self._is_reserved(request):
-            end_s = time.monotonic() + PATIENCE_S
+            end_s = time.monotonic() + WAIT_FOR_RECEIVE_S
             while not request.is_done and (left_s := end_s - time.monotonic()) > 0:
-                if self.links.has_news(left_s):
+                if self.links.has_input(left_s):
                     self.poll()
-            self._lose_patience(request)
+            self._allow_staging(request)
         super().wait(request)
 
     def test(self, request: Receive | Outgoing) -> bool:
         self.poll()
         if isinstance(request, Outgoing):
-            self._lose_patience(request)
+            self._allow_staging(request)
         return super().test(request)
 
-    def _lose_patience(self, outgoing: Outgoing) -> None:
+    def _allow_staging(self, outgoing: Outgoing) -> None:
         peer = self.peers[outgoing.dest]
         if outgoing.number in peer.offers:
-            self._impatient = {each for each in peer.offers.values() if each.number <= outgoing.number}
+            self._may_stage = {each for each in peer.offers.values() if each.number <= outgoing.number}
             self._release_what_fits(peer)
 
     def _ask_for(self, message: Incoming, receive: Receive) -> None:
         is_for_device = receive.sink is not None and receive.sink.is_on_device
         self.post(message.source, frames.head(frames.GO, message.number, is_for_device))
 
-    def _read_word(self, source: int, kind: int, first: int, second: int) -> None:
+    def _read_control(self, source: int, kind: int, first: int, second: int) -> None:
         offer = self.peers[source].offers.get(first)
-        if kind == frames.GO and second and offer and offer.parcel.array is not None and source != self.rank:
+        if kind == frames.GO and second and offer and offer.encoded.array is not None and source != self.rank:
             self._release(offer)
             if not self.is_agreeing:
                 self._ready.append(self._due.pop())
@@ -85,12 +85,12 @@ class NcclExchange(Exchange):
         elif kind in (frames.ACCEPT, frames.BUSY) and (outgoing := self._proposed) is not None:
             self._proposed = None
             if kind == frames.ACCEPT:
-                self.nccl.send(outgoing.parcel.array, source)
+                self.nccl.send(outgoing.encoded.array, source)
                 outgoing.finish()
             else:
                 self._ready.append(outgoing)
             self.answer_proposals()
-        super()._read_word(source, kind, first, second)
+        super()._read_control(source, kind, first, second)
 
     def answer_proposals(self) -> None:
         proposals, self._proposals = self._proposals, []

@@ -38,14 +38,14 @@ def remove_abandoned() -> None:
 
 def _remove_unless_held(path: str) -> bool:
     try:
-        with contextlib.closing(Hold(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
+        with contextlib.closing(FolderLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
             remove(path)
     except OSError:
         return False
     return True
 
 
-class Hold:
+class FolderLock:
     """A lock on a folder, until it is closed or dropped."""
 
     def __init__(self, path: str, mode: int = fcntl.LOCK_SH) -> None:
@@ -64,16 +64,16 @@ class Cache:
     def __init__(self, path: str, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self._path = path
-        self._root: Hold | None = None
+        self._root: FolderLock | None = None
 
-    def _made(self, path: str, mode: int = fcntl.LOCK_SH) -> Hold:
+    def _made(self, path: str, mode: int = fcntl.LOCK_SH) -> FolderLock:
         while True:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(path, 0o700)
             with contextlib.suppress(FileNotFoundError):
-                return Hold(path, mode)
+                return FolderLock(path, mode)
 
-    def get(self, digest: str, fill: Callable[[str], None]) -> Hold:
+    def get(self, digest: str, fill: Callable[[str], None]) -> FolderLock:
         """The entry's folder. If it is missing, `fill` writes it, in one worker of the host."""
         if not _ENTRY.fullmatch(digest):
             raise ValueError(f"{digest!r} is not a digest")
@@ -83,18 +83,18 @@ class Cache:
         with contextlib.closing(self._made(turn := f"{path}.turn", fcntl.LOCK_EX)):
             try:
                 with contextlib.suppress(FileNotFoundError):
-                    hold = Hold(path)
+                    lock = FolderLock(path)
                     os.utime(path)
-                    return hold
+                    return lock
                 remove(draft := os.path.join(turn, "draft"))  # of a worker that died while it wrote
-                hold = self._made(draft)
+                lock = self._made(draft)
                 fill(draft)
                 os.rename(draft, path)
-                hold.path = path
+                lock.path = path
             finally:
                 remove(turn)
         self._trim()
-        return hold
+        return lock
 
     def _trim(self) -> None:
         entries = []
@@ -112,7 +112,7 @@ class Cache:
     def _evict(self, path: str) -> bool:
         """Renamed first, so that a worker that dies here leaves no half of an entry."""
         try:
-            with contextlib.closing(Hold(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
+            with contextlib.closing(FolderLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
                 os.rename(path, doomed := f"{path}.{os.urandom(4).hex()}")
         except OSError:
             return False

@@ -18,7 +18,7 @@ CANNOT_START = "cannot start: "
 QUIT = "quit: "
 
 
-class Terms(NamedTuple):
+class WorkerSettings(NamedTuple):
     """What is the same for every worker of a supervisor."""
 
     address: str

@@ -13,7 +13,7 @@ import time
 import msgspec
 
 from grainflow_gpuworker.host import launch
-from grainflow_gpuworker.host.page import Page, new_descriptor
+from grainflow_gpuworker.host.progress import ProgressPage, new_descriptor
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.wire import heap
 from grainflow_protocol.wire.dialer import new_id
@@ -21,7 +21,7 @@ from grainflow_protocol.wire.messages import Suspect
 
 
 class WorkerProcess:
-    def __init__(self, terms: launch.Terms, slot: Slot, name: str) -> None:
+    def __init__(self, settings: launch.WorkerSettings, slot: Slot, name: str) -> None:
         self.id = new_id()
         self.started_s = time.monotonic()
         self.has_started = False
@@ -36,12 +36,12 @@ class WorkerProcess:
         self._unread = b""
 
         page = new_descriptor()
-        self.page = Page(page)
+        self.page = ProgressPage(page)
         status, theirs = os.pipe()
         self.status: int | None = status
         os.set_blocking(status, False)
-        settings = launch.Launch(
-            slot=slot, name=name, id=self.id, parent=os.getpid(), page=page, status=theirs, **terms._asdict()
+        message = launch.Launch(
+            slot=slot, name=name, id=self.id, parent=os.getpid(), page=page, status=theirs, **settings._asdict()
         )
         try:
             # By exec, since CUDA does not survive a fork. Unbuffered, since a worker may be killed.
@@ -59,7 +59,7 @@ class WorkerProcess:
             os.close(theirs)
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(msgspec.msgpack.encode(settings))
+            pipe.write(msgspec.msgpack.encode(message))
 
     def has_ended(self) -> bool:
         ended = self._process.poll() is not None

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import zmq
 
 from grainflow_gpuworker.host import cache
-from grainflow_gpuworker.host.launch import Terms
+from grainflow_gpuworker.host.launch import WorkerSettings
 from grainflow_gpuworker.host.process import WorkerProcess
 from grainflow_gpuworker.host.readings import Gauges
 from grainflow_gpuworker.host.slots import Slot
@@ -31,13 +31,13 @@ _TICK_S = 0.2
 _HEALTHY_S = 10.0
 _KILLS_WHILE_STARTING = 3
 _LONGEST_BACKOFF_S = 30.0
-_SAY_WAITING_S = 3.0
+_LOG_WAITING_S = 3.0
 _FROZEN_S = 0.5  # waking this late means that the whole host stood still
 _HANDOVER_S = 30.0  # the end of a lifetime is kept for handing state over
 _ORPHAN_S = 1.5  # a worker that can still run Python has stopped its grain by then
 
 
-class Post:
+class SupervisedSlot:
     """A slot, and whichever process fills it."""
 
     def __init__(self, slot: Slot, name: str) -> None:
@@ -63,11 +63,11 @@ class Supervisor:
     ) -> None:
         self._end_s = math.inf if lifetime_s is None else time.monotonic() + lifetime_s
         self._leave_by_s = None if lifetime_s is None else self._end_s - min(lifetime_s / 10, _HANDOVER_S)
-        self.posts: list[Post] = []
+        self.slots: list[SupervisedSlot] = []
         self.start_errors: list[str] = []  # of devices that never worked
         self._address = address
         self._id = new_id()
-        self._terms = Terms(
+        self._settings = WorkerSettings(
             address, keys, lanes, self._id, cache.new_path(), cache_bytes, self._leave_by_s, labels or {}
         )
         cache.remove_abandoned()
@@ -77,20 +77,20 @@ class Supervisor:
         self._due_s = math.inf
         self._orphans: dict[WorkerProcess, tuple[int, float]] = {}  # each one's pulse, and when the link was lost
         self._refusal: GrainflowError | None = None
-        self._say_waiting_at_s: float | None = time.monotonic() + _SAY_WAITING_S
+        self._log_waiting_at_s: float | None = time.monotonic() + _LOG_WAITING_S
         hello = Hello("supervisor", self._id, PYTHON, host=plain_text(socket.gethostname()), pid=os.getpid())
         self._dialer = Dialer(address, keys, hello, self)
 
     def add(self, slot: Slot, name: str) -> None:
-        self.posts.append(Post(slot, name))
+        self.slots.append(SupervisedSlot(slot, name))
         if slot.uuid:
             self._gauges.watch(slot.uuid)
 
-    def retire(self, post: Post) -> None:
+    def retire(self, supervised: SupervisedSlot) -> None:
         """Let its worker finish the grains that it has started, and hand its state over."""
-        post.is_leaving = True
-        if post.process is not None:
-            post.process.drain()
+        supervised.is_leaving = True
+        if supervised.process is not None:
+            supervised.process.drain()
 
     def run(self, on_tick: Callable[[], bool] | None = None, watch: tuple[int, ...] = ()) -> None:
         """Until every worker has left or, if there is an `on_tick`, until that returns false.
@@ -105,7 +105,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._count_signal)
         try:
-            while self._step() and (on_tick() if on_tick else self.posts):
+            while self._step() and (on_tick() if on_tick else self.slots):
                 statuses = [process.status for process in self._processes()]
                 descriptors = [wakeup.fileno(), *self._dialer.descriptors, *watch, *filter(None, statuses)]
                 sleep_s = self._sleep_s()
@@ -121,11 +121,11 @@ class Supervisor:
                 process.kill()
             for process in self._processes():
                 process.wait()
-            cache.remove(self._terms.cache)
+            cache.remove(self._settings.cache)
             self._dialer.close()
 
     def _processes(self) -> list[WorkerProcess]:
-        return [post.process for post in self.posts if post.process is not None]
+        return [supervised.process for supervised in self.slots if supervised.process is not None]
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
@@ -137,52 +137,52 @@ class Supervisor:
         self._dialer.serve()
         if self._refusal is not None:
             raise self._refusal
-        if self._signals and not all(post.is_leaving for post in self.posts):
+        if self._signals and not all(supervised.is_leaving for supervised in self.slots):
             log.info("finishing the grains that have started; signal again to stop at once")
-            for post in self.posts:
-                self.retire(post)
+            for supervised in self.slots:
+                self.retire(supervised)
         now_s = time.monotonic()
         if self._leave_by_s is not None and now_s >= self._leave_by_s:
             self._end_lifetime(now_s)
-        if self._say_waiting_at_s is not None and now_s > self._say_waiting_at_s:
+        if self._log_waiting_at_s is not None and now_s > self._log_waiting_at_s:
             log.warning("waiting for a broker at %s", self._address)
-            self._say_waiting_at_s = None
-        for post in self.posts.copy():
-            self._tend(post, now_s)
+            self._log_waiting_at_s = None
+        for supervised in self.slots.copy():
+            self._supervise(supervised, now_s)
         if self._dialer.is_up and (readings := self._gauges.take()) is not None:
             self._dialer.send(readings)
         self._dialer.serve()
-        return self._signals < 2 and bool(self.posts or not self._signals)
+        return self._signals < 2 and bool(self.slots or not self._signals)
 
     def _end_lifetime(self, now_s: float) -> None:
-        for post in self.posts:
-            if not post.is_leaving:
-                log.info("%s is leaving, since its lifetime is nearly over", post.name)
-                self.retire(post)
-            if now_s >= self._end_s - _TICK_S and post.process is not None:
-                post.process.was_cancelled = True  # so that its grain is not blamed
-                post.process.kill("was stopped at the end of its lifetime")
+        for supervised in self.slots:
+            if not supervised.is_leaving:
+                log.info("%s is leaving, since its lifetime is nearly over", supervised.name)
+                self.retire(supervised)
+            if now_s >= self._end_s - _TICK_S and supervised.process is not None:
+                supervised.process.was_cancelled = True  # so that its grain is not blamed
+                supervised.process.kill("was stopped at the end of its lifetime")
 
-    def _tend(self, post: Post, now_s: float) -> None:
-        if (process := post.process) is not None:
+    def _supervise(self, supervised: SupervisedSlot, now_s: float) -> None:
+        if (process := supervised.process) is not None:
             if process.has_ended():
-                self._report_end(post, process, now_s)
+                self._report_end(supervised, process, now_s)
             else:
-                if process.has_joined and not post.has_worked:
-                    log.info("%s is ready (%s)", post.name, post.slot.model)
-                post.has_worked |= process.has_joined
+                if process.has_joined and not supervised.has_worked:
+                    log.info("%s is ready (%s)", supervised.name, supervised.slot.model)
+                supervised.has_worked |= process.has_joined
                 self._stop_if_stuck(process, now_s)
-        if post.process is None:
-            if post.is_leaving:
-                self.posts.remove(post)
-            elif now_s >= post.start_at_s:
-                self._start(post, now_s)
+        if supervised.process is None:
+            if supervised.is_leaving:
+                self.slots.remove(supervised)
+            elif now_s >= supervised.start_at_s:
+                self._start(supervised, now_s)
 
-    def _start(self, post: Post, now_s: float) -> None:
+    def _start(self, supervised: SupervisedSlot, now_s: float) -> None:
         try:
-            post.process = WorkerProcess(self._terms, post.slot, post.name)
+            supervised.process = WorkerProcess(self._settings, supervised.slot, supervised.name)
         except OSError as error:  # such as a host that is short of memory for the moment
-            self._plan_restart(post, f"could not start: {error}", _LONGEST_BACKOFF_S, logging.WARNING, now_s)
+            self._plan_restart(supervised, f"could not start: {error}", _LONGEST_BACKOFF_S, logging.WARNING, now_s)
 
     def _stop_if_stuck(self, process: WorkerProcess, now_s: float) -> None:
         if process.deadline_s() < now_s:
@@ -190,58 +190,74 @@ class Supervisor:
             process.timed_out = process.suspects()
             process.kill("was stopped, because a grain ran past its timeout")
         if process in self._orphans and now_s - self._orphans[process][1] > _ORPHAN_S:
-            pulse, _ = self._orphans.pop(process)
-            if process.page.pulse == pulse and process.suspects():
+            heartbeat, _ = self._orphans.pop(process)
+            if process.page.heartbeat == heartbeat and process.suspects():
                 process.was_cancelled = True
                 process.kill("was stopped, since the broker of its grain had gone")
 
-    def _report_end(self, post: Post, process: WorkerProcess, now_s: float) -> None:
-        post.process = None
-        post.has_started |= process.has_started
-        post.has_worked |= process.has_joined
+    def _report_end(self, supervised: SupervisedSlot, process: WorkerProcess, now_s: float) -> None:
+        supervised.process = None
+        supervised.has_started |= process.has_started
+        supervised.has_worked |= process.has_joined
         self._orphans.pop(process, None)
         if process.is_out_of_time:
-            log.info("%s has left, since another grain would outlast its lifetime", post.name)
-            post.is_leaving = True
-        if process.was_dismissed or (post.is_leaving and not process.has_joined):
-            post.is_leaving = True
+            log.info("%s has left, since another grain would outlast its lifetime", supervised.name)
+            supervised.is_leaving = True
+        if process.was_dismissed or (supervised.is_leaving and not process.has_joined):
+            supervised.is_leaving = True
             return
         how = plain_text(process.how_it_ended(), 2000)
         suspects = [] if process.was_cancelled else process.timed_out or process.suspects()
         self._dialer.send(Died(process.id, how, suspects, bool(process.timed_out)))
-        if post.has_started and now_s - process.started_s > _HEALTHY_S:
-            post.deaths = 0
+        if supervised.has_started and now_s - process.started_s > _HEALTHY_S:
+            supervised.deaths = 0
         # A grain that kills its worker is soon failed, so then the device is worth having back quickly.
         longest_s = 0.1 if suspects or process.was_cancelled else _LONGEST_BACKOFF_S
         level = logging.INFO if process.was_cancelled or process.timed_out else logging.WARNING
         # A signal from outside says nothing about the host's set-up, unless it keeps coming.
-        may_be_chance = process.was_signalled and post.deaths < _KILLS_WHILE_STARTING
-        self._plan_restart(post, how, longest_s, level, now_s, may_be_chance=may_be_chance)
+        may_be_chance = process.was_signalled and supervised.deaths < _KILLS_WHILE_STARTING
+        self._plan_restart(supervised, how, longest_s, level, now_s, may_be_chance=may_be_chance)
 
     def _plan_restart(
-        self, post: Post, how: str, longest_s: float, level: int, now_s: float, *, may_be_chance: bool = False
+        self,
+        supervised: SupervisedSlot,
+        how: str,
+        longest_s: float,
+        level: int,
+        now_s: float,
+        *,
+        may_be_chance: bool = False,
     ) -> None:
-        if not post.has_started and not may_be_chance:
+        if not supervised.has_started and not may_be_chance:
             # It never opened its device, so the cause is in this host's set-up and would only repeat.
-            post.is_leaving = True
-            self.start_errors.append(f"{post.name} {how}")
-            if len(self.posts) > 1:
-                log.error("%s %s", post.name, how)
+            supervised.is_leaving = True
+            self.start_errors.append(f"{supervised.name} {how}")
+            if len(self.slots) > 1:
+                log.error("%s %s", supervised.name, how)
             return
-        delay_s = min(0.05 * (2 ** min(post.deaths, 20) - 1), longest_s)
-        post.start_at_s = now_s + delay_s
-        post.deaths += delay_s < longest_s
-        log.log(level, "%s %s%s", post.name, how, "" if post.is_leaving else f"; restarting it in {delay_s:.2f} s")
+        delay_s = min(0.05 * (2 ** min(supervised.deaths, 20) - 1), longest_s)
+        supervised.start_at_s = now_s + delay_s
+        supervised.deaths += delay_s < longest_s
+        log.log(
+            level,
+            "%s %s%s",
+            supervised.name,
+            how,
+            "" if supervised.is_leaving else f"; restarting it in {delay_s:.2f} s",
+        )
 
     def _sleep_s(self) -> float:
         now_s = time.monotonic()
-        times = [post.start_at_s if post.process is None else post.process.deadline_s() for post in self.posts]
+        times = [
+            supervised.start_at_s if supervised.process is None else supervised.process.deadline_s()
+            for supervised in self.slots
+        ]
         return max(min([now_s + (_TICK_S if self._dialer.is_up else _TICK_S / 4), *times]) - now_s, 0.0)
 
     def on_welcome(self, welcome: Welcome) -> None:
         log.info("connected to the broker at %s", self._address)
         self._was_up = True
-        self._say_waiting_at_s = None
+        self._log_waiting_at_s = None
 
     def on_message(self, message: Message, payload: Payload) -> None:
         if not isinstance(message, Kill):
@@ -253,10 +269,10 @@ class Supervisor:
 
     def on_lost(self) -> None:
         now_s = time.monotonic()
-        self._say_waiting_at_s = now_s + _SAY_WAITING_S
+        self._log_waiting_at_s = now_s + _LOG_WAITING_S
         # The workers' links have most likely gone too, which one that is held up by the GIL cannot see.
         for process in self._processes():
-            self._orphans.setdefault(process, (process.page.pulse, now_s))
+            self._orphans.setdefault(process, (process.page.heartbeat, now_s))
 
     def on_refused(self, error: GrainflowError) -> None:
         # A host that has been working outlasts a broker that is started wrongly for a while.

@@ -30,7 +30,7 @@ class Account:
         self.kept_bytes = 0  # of room for its plain arrays, since an allocation that has to evict is slow
         self.longest_gap = 0
         self.movable: list[_Rank] = []  # resident and not held, sorted
-        self.trail: dict[int, Entry] = {}  # by the time of their latest use
+        self.by_last_use: dict[int, Entry] = {}  # by the time of their latest use
 
     def wait_for(self, entry: Entry) -> float:
         """How many uses should pass before its next. The longer it is overdue, the less it is expected."""
@@ -66,7 +66,7 @@ class Policy:
     def __init__(self) -> None:
         self.resident_bytes = 0
         self._accounts: dict[Account, None] = {}  # that have a buffer
-        self._away: dict[Entry, None] = {}
+        self._swapped_out: dict[Entry, None] = {}
         self._serials = itertools.count()
 
     def assign(self, entry: Entry, account: Account) -> None:
@@ -76,7 +76,7 @@ class Policy:
             self.remove(entry)
             entry.account, entry.used_at, entry.uses = account, account.now, 0
             account.count += 1
-            self._accounts[account] = self._away[entry] = None
+            self._accounts[account] = self._swapped_out[entry] = None
             if was_resident:
                 self.arrive(entry)
 
@@ -85,9 +85,9 @@ class Policy:
             return
         if entry.is_resident:
             self.depart(entry)
-        del self._away[entry]
-        if account.trail.get(entry.used_at) is entry:
-            del account.trail[entry.used_at]
+        del self._swapped_out[entry]
+        if account.by_last_use.get(entry.used_at) is entry:
+            del account.by_last_use[entry.used_at]
         if entry.visit is not None:
             entry.visit.entries.discard(entry)
         entry.account = entry.visit = None
@@ -96,11 +96,11 @@ class Policy:
             del self._accounts[account]
 
     def arrive(self, entry: Entry) -> None:
-        del self._away[entry]
+        del self._swapped_out[entry]
         self._set_resident(entry, True)
 
     def depart(self, entry: Entry) -> None:
-        self._away[entry] = None
+        self._swapped_out[entry] = None
         self._set_resident(entry, False)
 
     def hold(self, entry: Entry) -> None:
@@ -117,7 +117,7 @@ class Policy:
         assert account is not None
         account.now += 1
         before, gap = entry.used_at, account.now - entry.used_at
-        has_history = account.trail.get(before) is entry
+        has_history = account.by_last_use.get(before) is entry
         if visit is not None and visit is entry.visit:
             entry.gap_within = _blend(entry.gap_within, gap)
             entry.uses += 1
@@ -130,14 +130,14 @@ class Policy:
             if visit is not None:
                 visit.entries.add(entry)
         if has_history:
-            del account.trail[before]
+            del account.by_last_use[before]
             account.longest_gap = max(account.longest_gap, gap)
-        account.trail[account.now], entry.used_at = entry, account.now
+        account.by_last_use[account.now], entry.used_at = entry, account.now
         entry.gap = entry.gap_between if entry.uses == entry.usual_uses else entry.gap_within
         self._rerank(entry)
         if not has_history:
             return []
-        followers = (account.trail.get(before + step) for step in range(1, PREFETCH_USES + 1))
+        followers = (account.by_last_use.get(before + step) for step in range(1, PREFETCH_USES + 1))
         return [other for other in followers if other and not other.is_resident and _is_near(account, other)]
 
     def leave(self, visit: Visit) -> None:
@@ -178,7 +178,7 @@ class Policy:
             assert entry.account is not None
             return entry.account.resident_bytes, -entry.priority, entry.account.wait_for(entry)
 
-        return sorted(self._away, key=order)
+        return sorted(self._swapped_out, key=order)
 
     def _set_resident(self, entry: Entry, is_resident: bool) -> None:
         assert entry.account is not None

@@ -29,9 +29,9 @@ class Fetcher:
         self._want: Want | None = None
         self._answer: tuple[Asset, Payload] | None = None
         self._inherited: list[Dialer | None] = []
-        os.register_at_fork(after_in_child=self._start_afresh)
+        os.register_at_fork(after_in_child=self._reset_after_fork)
 
-    def _start_afresh(self) -> None:
+    def _reset_after_fork(self) -> None:
         """A forked child lacks the threads behind its parent's link, so it may neither use nor close it."""
         self._inherited.append(self._dialer)
         self._lock, self._dialer = threading.Lock(), None

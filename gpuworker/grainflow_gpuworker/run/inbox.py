@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run import stages
-from grainflow_gpuworker.run.jobs import LoadedJob, Packed, Task
+from grainflow_gpuworker.run.fair_share import FairShare
+from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Packed
 from grainflow_gpuworker.run.reporting import Reporter
-from grainflow_gpuworker.run.turns import Turns
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 
@@ -17,7 +17,7 @@ class Inbox:
     def __init__(
         self,
         backend: Backend,
-        turns: Turns,
+        fair_share: FairShare,
         reporter: Reporter,
         send: Callable[[m.Message, Payload], None],
         hardware: m.Hardware,
@@ -27,7 +27,7 @@ class Inbox:
         self.freed_count = 0
         self.is_draining = False
         self._backend = backend
-        self._turns = turns
+        self._fair_share = fair_share
         self._reporter = reporter
         self._send = send
         self._hardware = hardware
@@ -41,10 +41,10 @@ class Inbox:
             return
         match message:
             case m.Batch():
-                self._turns.wake(job, now_s)
-                job.tasks.append(task := Task(job, message, now_s))
-                if self.is_draining or not task.is_wanted:
-                    self._reporter.give_back(job, now_s, everything=False, task=task)
+                self._fair_share.wake(job, now_s)
+                job.batches.append(batch := ActiveBatch(job, message, now_s))
+                if self.is_draining or not batch.is_wanted:
+                    self._reporter.give_back(job, now_s, everything=False, batch=batch)
             case m.Blob(kind=m.BlobKind.ITEMS):
                 job.blocks.put(message.start, message.stop, Packed(payload))
             case m.Blob():
@@ -82,8 +82,8 @@ class Inbox:
 
     def confirm_closed(self) -> None:
         """Free the closed jobs whose last grain has ended, and tell the broker."""
-        turns = self._turns
-        busy_with = turns.loading or (turns.running[0].task.job if turns.running else None)
+        fair_share = self._fair_share
+        busy_with = fair_share.loading or (fair_share.running[0].batch.job if fair_share.running else None)
         for job in [job for job in self.closing if job is not busy_with]:
             self.closing.remove(job)
             if job.confirms_close:
@@ -96,10 +96,10 @@ class Inbox:
     def _close(self, job: LoadedJob) -> None:
         job.is_closed = True
         del self.jobs[job.handle]
-        self._turns.forget(job)
-        for piece in self._turns.running:
-            if piece.task.job is job:
-                piece.cut_short()
+        self._fair_share.forget(job)
+        for slice in self._fair_share.running:
+            if slice.batch.job is job:
+                slice.cut_short()
         self.closing.append(job)
         self.confirm_closed()
 

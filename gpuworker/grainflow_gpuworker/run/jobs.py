@@ -15,7 +15,7 @@ from grainflow_protocol.wire.messages import Batch, BlobKind, Cause, JobSpec, St
 from grainflow_protocol.wire.spans import Blocks, Span, Spans
 
 if TYPE_CHECKING:
-    from grainflow_gpuworker.host.cache import Hold
+    from grainflow_gpuworker.host.cache import FolderLock
     from grainflow_gpuworker.run.workspaces import Workspace
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -48,19 +48,19 @@ class LoadedJob:
         self.confirms_close = True
         self.workspace: Workspace | None = None
         self.folder = ""  # where its uploads are
-        self.holds: list[Hold] = []
+        self.holds: list[FolderLock] = []
         self.lines_left = float(limits.OUTPUT_LINES_AT_ONCE)
-        self.printed_s = self.complain_at_s = 0.0
+        self.printed_s = self.warn_at_s = 0.0
         self.stopped_serial = -1
         self.weight, self.limit = (
             (1.0, 1.0) if spec.requirements is None else (spec.requirements.weight, spec.requirements.limit)
         )
         self.charged_s = 0.0  # its time on the device, over its weight
-        self.rests_until_s = 0.0  # by when its limit will have paid for the time that it has had
+        self.throttled_until_s = 0.0  # by when its limit will have paid for the time that it has had
 
         self.blobs: dict[BlobKind, Packed] = {}
         self.blocks: Blocks[Packed] = Blocks()
-        self.tasks: list[Task] = []
+        self.batches: list[ActiveBatch] = []
 
         self.program: Program | None = None
         self.state: Any = None
@@ -78,33 +78,33 @@ class LoadedJob:
 
     def free(self) -> None:
         """Let go at once, rather than when the collector finds the cycle through its tasks."""
-        self.tasks, self.grains, self.blobs, self.blocks = [], {}, {}, Blocks()
+        self.batches, self.grains, self.blobs, self.blocks = [], {}, {}, Blocks()
         self.program = self.state = self.fold = self.workspace = None
         self.holds = []
 
-    def next_task(self) -> Task | None:
-        for task in self.tasks:
-            if task.todo.count:
-                return task
+    def next_batch(self) -> ActiveBatch | None:
+        for batch in self.batches:
+            if batch.todo.count:
+                return batch
         return None
 
 
-class Task:
+class ActiveBatch:
     """A batch, from its arrival until each of its grains has been reported."""
 
-    def __init__(self, job: LoadedJob, batch: Batch, now_s: float) -> None:
+    def __init__(self, job: LoadedJob, message: Batch, now_s: float) -> None:
         self.job = job
-        self.batch = batch
+        self.message = message
         self.arrived_s = self.reported_s = now_s
-        self.todo = Spans(((batch.start, batch.stop),))
+        self.todo = Spans(((message.start, message.stop),))
         self.slices = 0  # running now
         self.has_started = False
         self.busy_s = 0.0
         self.result_bytes = 0
         self.has_overrun = False
         # Taken now, since the broker may replace or drop them before this batch has run.
-        self.blocks = job.blocks.touching(batch.start, batch.stop)
-        self.arguments = job.blobs.get(BlobKind.ARGUMENTS) if batch.round.has_arguments else None
+        self.blocks = job.blocks.touching(message.start, message.stop)
+        self.arguments = job.blobs.get(BlobKind.ARGUMENTS) if message.round.has_arguments else None
         self.history = job.blobs.get(BlobKind.HISTORY)
         self.clear_report()
 
@@ -120,22 +120,24 @@ class Task:
 
     def grain_s(self) -> float:
         """How long its next grain should take, or 0 if nobody knows."""
-        batch = self.batch
-        if batch.round.collect:
+        message = self.message
+        if message.round.collect:
             return 0.0
-        each_s = max(self.job.pace_s, batch.expected_s * self.job.lanes / (batch.stop - batch.start))
+        each_s = max(self.job.pace_s, message.expected_s * self.job.lanes / (message.stop - message.start))
         return each_s * (self.job.spec.group or 1)
 
     @property
     def is_wanted(self) -> bool:
-        return not self.job.is_closed and self.batch.round.serial > self.job.stopped_serial
+        return not self.job.is_closed and self.message.round.serial > self.job.stopped_serial
 
 
 class Slice:
     """Consecutive grains of a task that one lane runs without taking the lock."""
 
-    def __init__(self, task: Task, start: int, stop: int, block: tuple[int, int, Packed] | None, now_s: float) -> None:
-        self.task = task
+    def __init__(
+        self, batch: ActiveBatch, start: int, stop: int, block: tuple[int, int, Packed] | None, now_s: float
+    ) -> None:
+        self.batch = batch
         self.start = start
         self.stop = stop
         self.block = block
@@ -156,7 +158,7 @@ class Slice:
         self.sent = 0  # results that have been taken for pickling, by the lane or by the keeper
         self.accounted = 0  # and of those, the ones that are in a report
         self.is_building = self.is_compiling = False
-        self.round = task.batch.round.number  # as the random streams see it
+        self.round = batch.message.round.number  # as the random streams see it
 
         self.partial: Any = None  # its leaves, folded
         self.init_s = self.compile_s = 0.0
@@ -170,7 +172,7 @@ class Slice:
         return self.start + len(self.results)
 
     def identify(self) -> tuple[int, int, int]:
-        return self.task.job.seed, self.round, self.start + len(self.results)
+        return self.batch.job.seed, self.round, self.start + len(self.results)
 
     def cut_short(self) -> Span:
         """Take away the grains that have not started. `list` empties the source without letting go of the GIL."""

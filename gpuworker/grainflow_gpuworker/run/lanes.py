@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from grainflow_gpuworker.backends.base import Backend, Fault
-from grainflow_gpuworker.host.page import COUNT, DEADLINE_NS, INDEX, JOB
+from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
 from grainflow_gpuworker.run import compiling, forks, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
@@ -44,26 +44,26 @@ class Runner:
     def __init__(
         self,
         backend: Backend,
-        notes: Any,
+        progress: Any,
         quit: Callable[[str], NoReturn],
         *,
         is_lane: bool,
         workspaces: Workspaces | None = None,
     ) -> None:
-        self.look_up: Callable[[], None] = lambda: None  # for messages, between the grains of a long slice
+        self.poll_link: Callable[[], None] = lambda: None  # for messages, between the grains of a long slice
         self._workspaces = workspaces
-        self.notes = notes
+        self.progress = progress
         self.lane = backend.lane()
         self._backend = backend
         self._is_gpu = backend.stream is not None
-        self._running = current.enter_lane() if is_lane else current.Running(_nobody)
+        self._running = current.enter_lane() if is_lane else current.Running(_no_grain)
         self._quit = quit
         if is_lane and workspaces is not None:
             backend.serve_lane(self._running, lambda: workspaces.job)
         self.swapped_bytes = 0  # in its latest slice
         self._slice: Slice | None = None
         if is_lane:
-            compiling.watch_this_thread(self._excuse_compiling)
+            compiling.watch_this_thread(self._discount_compiling)
 
     def load(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
         """Unpickle the program and run `setup`. Returns the cause and the packed exception if either fails."""
@@ -75,13 +75,13 @@ class Runner:
         return failure
 
     def _try_loading(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
-        self.notes[COUNT], self.notes[JOB] = 0, job.handle
+        self.progress[COUNT], self.progress[JOB] = 0, job.handle
         self._running.follow(lambda: (job.seed, current.SETUP_ROUND, 0))
         began_s = time.perf_counter()
         doing = "loading the job's function"
         try:
             if self._workspaces is not None:
-                self._workspaces.lay_out_uploads(job)
+                self._workspaces.copy_uploads(job)
             program = self._load(job.blobs[BlobKind.PROGRAM].payload)
             program.definitions.reinstate()
             if program.setup is not None:
@@ -97,7 +97,7 @@ class Runner:
             cause, packed = self.pack_error(error, f"It was raised by {doing}.")
             return Cause.SETUP_OUT_OF_MEMORY if cause is Cause.OUT_OF_MEMORY else Cause.JOB, packed
         finally:
-            self.notes[JOB] = 0
+            self.progress[JOB] = 0
 
     def _load(self, payload: Payload) -> Any:
         value = payloads.load(payload, self._backend)
@@ -112,148 +112,148 @@ class Runner:
         history: History | BrokenHistory = values.read_only(self._load(payload), 10)
         return history
 
-    def run(self, piece: Slice) -> None:
+    def run(self, slice: Slice) -> None:
         """Run its grains until they end, one fails or time is up. The notes stay set until `rest`.
 
         If this sets the slice's `await_device`, another thread's runner must `finish` it.
         """
-        job, notes = piece.task.job, self.notes
-        notes[INDEX], notes[COUNT], notes[JOB] = piece.start, piece.stop - piece.start, job.handle
-        self._running.follow(piece.identify)
-        self._slice = piece
+        job, progress = slice.batch.job, self.progress
+        progress[INDEX], progress[COUNT], progress[JOB] = slice.start, slice.stop - slice.start, job.handle
+        self._running.follow(slice.identify)
+        self._slice = slice
         try:
             self.lane.start_timing()
             try:
-                self._run_grains(piece)
+                self._run_grains(slice)
             except JobError:
                 raise
             except BaseException as error:
                 cause, packed = self.pack_error(error)
-                piece.failures.append((piece.index, cause, packed))
+                slice.failures.append((slice.index, cause, packed))
             forks.stop_child()
-            if piece.may_overlap and not piece.failures and self._backend.swapper is None:
+            if slice.may_overlap and not slice.failures and self._backend.swapper is None:
                 job.waits_for_device = self.lane.is_idle()
-                if overlap.isolate_results(piece, self._backend, job.waits_for_device):
+                if overlap.isolate_results(slice, self._backend, job.waits_for_device):
                     job.waits_for_device = False
-                    piece.source, piece.await_device = None, self.lane.finish_later()
+                    slice.source, slice.await_device = None, self.lane.finish_later()
                     return
-            self._await_and_pack(piece, self.lane.finish)
+            self._await_and_pack(slice, self.lane.finish)
             if self._backend.swapper is not None:
                 self.swapped_bytes = self._backend.swapper.end_slice()
         except BaseException as error:
-            self._fail_round(piece, error)
+            self._fail_round(slice, error)
         finally:
             self._slice = None
 
-    def finish(self, piece: Slice) -> None:
+    def finish(self, slice: Slice) -> None:
         """Wait for the work that another lane has queued for a slice, and pack its results."""
-        assert piece.await_device is not None
+        assert slice.await_device is not None
         try:
-            self._await_and_pack(piece, piece.await_device)
+            self._await_and_pack(slice, slice.await_device)
         except BaseException as error:
-            self._fail_round(piece, error)
+            self._fail_round(slice, error)
 
-    def _await_and_pack(self, piece: Slice, await_device: Callable[[], tuple[float, float]]) -> None:
-        job = piece.task.job
+    def _await_and_pack(self, slice: Slice, await_device: Callable[[], tuple[float, float]]) -> None:
+        job = slice.batch.job
         # Pickling copies small host arrays at once, so a copy into one must have ended, whoever started it.
-        piece.device_s, piece.transfer_s = await_device()
-        self.notes[DEADLINE_NS] = 0
-        piece.source = None
-        if piece.transfer_s and job.lanes == 1:
-            piece.overlappable_s = max(min(piece.transfer_s, piece.device_s - piece.transfer_s), 0.0)
-        if not job.spec.reduces or piece.task.batch.round.collect:
+        slice.device_s, slice.transfer_s = await_device()
+        self.progress[DEADLINE_NS] = 0
+        slice.source = None
+        if slice.transfer_s and job.lanes == 1:
+            slice.overlappable_s = max(min(slice.transfer_s, slice.device_s - slice.transfer_s), 0.0)
+        if not job.spec.reduces or slice.batch.message.round.collect:
             self.lane.start_timing()
-            self.pack_results(piece, len(piece.results))
+            self.pack_results(slice, len(slice.results))
             if self.lane.is_downloading:
                 copy_s = self.lane.finish()[1]
-                piece.device_s += copy_s
-                piece.transfer_s += copy_s
-        piece.inputs = None
+                slice.device_s += copy_s
+                slice.transfer_s += copy_s
+        slice.inputs = None
 
-    def _fail_round(self, piece: Slice, error: BaseException) -> None:
+    def _fail_round(self, slice: Slice, error: BaseException) -> None:
         packed = self.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)[1]
-        piece.failures, piece.inputs = [(piece.index, Cause.JOB, packed)], None
+        slice.failures, slice.inputs = [(slice.index, Cause.JOB, packed)], None
 
     @contextlib.contextmanager
-    def _excuse_compiling(self) -> Iterator[None]:
+    def _discount_compiling(self) -> Iterator[None]:
         """Stop the running grain's clock while it is in a compiler. One compiler may call another."""
-        if (piece := self._slice) is None or piece.is_compiling:
+        if (slice := self._slice) is None or slice.is_compiling:
             yield
             return
-        piece.is_compiling, began_ns = True, time.monotonic_ns()
-        if deadline_ns := self.notes[DEADLINE_NS]:
-            self.notes[DEADLINE_NS] = deadline_ns + _LONGEST_COMPILE_NS
+        slice.is_compiling, began_ns = True, time.monotonic_ns()
+        if deadline_ns := self.progress[DEADLINE_NS]:
+            self.progress[DEADLINE_NS] = deadline_ns + _LONGEST_COMPILE_NS
         try:
             yield
         finally:
             took_ns = time.monotonic_ns() - began_ns
             if deadline_ns:
-                self.notes[DEADLINE_NS] = deadline_ns + took_ns
-            if not piece.is_building:  # all of `init` is timed apart anyway
-                piece.compile_s += took_ns / 1e9
-            piece.is_compiling = False
+                self.progress[DEADLINE_NS] = deadline_ns + took_ns
+            if not slice.is_building:  # all of `init` is timed apart anyway
+                slice.compile_s += took_ns / 1e9
+            slice.is_compiling = False
 
-    def rest(self) -> None:
-        self.notes[JOB] = self.notes[DEADLINE_NS] = 0
-        self._running.follow(_nobody)
+    def mark_idle(self) -> None:
+        self.progress[JOB] = self.progress[DEADLINE_NS] = 0
+        self._running.follow(_no_grain)
 
-    def _run_grains(self, piece: Slice) -> None:
-        task = piece.task
-        job, spec = task.job, task.job.spec
+    def _run_grains(self, slice: Slice) -> None:
+        batch = slice.batch
+        job, spec = batch.job, batch.job.spec
         assert job.program is not None
         job.program.definitions.reinstate()
         try:
-            items = self._items(piece)
-            args, kwargs = _NO_ARGUMENTS if task.arguments is None else task.arguments.get(self._load_arguments)
+            items = self._items(slice)
+            args, kwargs = _NO_ARGUMENTS if batch.arguments is None else batch.arguments.get(self._load_arguments)
         except Exception as error:
             failures.add_note(error, "It was raised while loading the job's items or the round's arguments.")
             raise JobError from error
-        piece.inputs = items, args, kwargs
+        slice.inputs = items, args, kwargs
         function = job.program.function
         if job.is_staged:
-            function = Stager(piece, self._backend, lambda: self._history(piece), lambda: self._set_deadline(job))
-        if job.program.reduce is not None and not task.batch.round.collect:
-            piece.partial = SliceFold(job.program.reduce, spec.reproducible)
-        piece.source = iter(items)
-        is_tiny = 0 < job.pace_s < _TINY_S and not (task.batch.isolated or spec.timeout_s)
+            function = Stager(slice, self._backend, lambda: self._history(slice), lambda: self._set_deadline(job))
+        if job.program.reduce is not None and not batch.message.round.collect:
+            slice.partial = SliceFold(job.program.reduce, spec.reproducible)
+        slice.source = iter(items)
+        is_tiny = 0 < job.pace_s < _TINY_S and not (batch.message.isolated or spec.timeout_s)
         if spec.group:
-            self._run_groups(piece, function, args, kwargs)
-        elif is_tiny and (piece.partial is None or job.leaves_are_atoms):
-            self._run_unwatched(piece, function, args, kwargs)
+            self._run_groups(slice, function, args, kwargs)
+        elif is_tiny and (slice.partial is None or job.leaves_are_atoms):
+            self._run_untracked(slice, function, args, kwargs)
         else:
-            self._run_watched(piece, function, args, kwargs)
+            self._run_tracked(slice, function, args, kwargs)
 
-    def _run_unwatched(self, piece: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _run_untracked(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Counts grains instead of timing them. Should they turn slow, the keeper ends the slice."""
-        job, results, source = piece.task.job, piece.results, piece.source
+        job, results, source = slice.batch.job, slice.results, slice.source
         assert source is not None
         try:
             while True:
-                items = itertools.islice(source, int(SLICE_S / job.pace_s) + 1) if piece.long_s else source
+                items = itertools.islice(source, int(SLICE_S / job.pace_s) + 1) if slice.long_s else source
                 if args or kwargs:
                     for item in items:
                         results.append(function(item, *args, **kwargs))
                 else:
                     for item in items:
                         results.append(function(item))
-                if items is source or piece.index >= piece.stop or not self._may_go_on(piece, time.perf_counter()):
+                if items is source or slice.index >= slice.stop or not self._may_go_on(slice, time.perf_counter()):
                     return
         finally:
-            if piece.partial is not None and piece.results:
-                job.leaves_are_atoms = self._fold(piece, piece.partial.add_all, piece.start, piece.results)
+            if slice.partial is not None and slice.results:
+                job.leaves_are_atoms = self._fold(slice, slice.partial.add_all, slice.start, slice.results)
 
-    def _run_watched(self, piece: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _run_tracked(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notes each grain on the shared page, and stops on time."""
-        job, notes, partial, keep = piece.task.job, self.notes, piece.partial, piece.results.append
-        is_strict = bool(job.spec.timeout_s or piece.task.batch.isolated)
+        job, progress, partial, keep = slice.batch.job, self.progress, slice.partial, slice.results.append
+        is_strict = bool(job.spec.timeout_s or slice.batch.message.isolated)
         clock = time.perf_counter
-        until_s = clock() + (SLICE_S if piece.long_s else 1.5 * SLICE_S)
-        notes[COUNT] = 1
-        assert piece.source is not None
-        for index, item in enumerate(piece.source, piece.start):
+        until_s = clock() + (SLICE_S if slice.long_s else 1.5 * SLICE_S)
+        progress[COUNT] = 1
+        assert slice.source is not None
+        for index, item in enumerate(slice.source, slice.start):
             if is_strict:
                 self._set_deadline(job)
-            notes[INDEX] = index
+            progress[INDEX] = index
             result = function(item, *args, **kwargs) if args or kwargs else function(item)
             if forks.is_child:
                 forks.stop_child()
@@ -261,40 +261,40 @@ class Runner:
                 self._backend.synchronize()  # so that a slow or faulty kernel is this grain's
             if partial is not None:
                 job.leaves_are_atoms = type(result) in (int, float)
-                self._fold(piece, partial.add, index, result)
+                self._fold(slice, partial.add, index, result)
                 result = None
             keep(result)
             if (now_s := clock()) > until_s:
-                if not self._may_go_on(piece, now_s):
+                if not self._may_go_on(slice, now_s):
                     break
                 until_s = now_s + SLICE_S
-        if self._is_gpu and len(piece.results) > 1 and not is_strict:
-            notes[INDEX], notes[COUNT] = piece.start, len(piece.results)  # any of their kernels may yet fault
+        if self._is_gpu and len(slice.results) > 1 and not is_strict:
+            progress[INDEX], progress[COUNT] = slice.start, len(slice.results)  # any of their kernels may yet fault
 
-    def _may_go_on(self, piece: Slice, now_s: float) -> bool:
-        if now_s - piece.began_s >= piece.long_s:
+    def _may_go_on(self, slice: Slice, now_s: float) -> bool:
+        if now_s - slice.began_s >= slice.long_s:
             return False
-        piece.checked_s = now_s
-        piece.marks.append((len(piece.results), now_s))
-        self.notes[DEADLINE_NS] = 0
-        self.look_up()
-        return now_s - piece.began_s < piece.long_s
+        slice.checked_s = now_s
+        slice.marks.append((len(slice.results), now_s))
+        self.progress[DEADLINE_NS] = 0
+        self.poll_link()
+        return now_s - slice.began_s < slice.long_s
 
-    def _run_groups(self, piece: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        size = 1 if piece.task.batch.isolated else piece.task.job.spec.group
+    def _run_groups(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        size = 1 if slice.batch.message.isolated else slice.batch.job.spec.group
         until_s = time.perf_counter() + 1.5 * SLICE_S
-        assert piece.source is not None
-        while items := list(itertools.islice(piece.source, size - piece.index % size)):
-            self._run_group(piece, lambda items: function(items, *args, **kwargs), items)
+        assert slice.source is not None
+        while items := list(itertools.islice(slice.source, size - slice.index % size)):
+            self._run_group(slice, lambda items: function(items, *args, **kwargs), items)
             if time.perf_counter() > until_s:
                 break
 
-    def _run_group(self, piece: Slice, function: Callable[[list[Any]], Any], items: list[Any]) -> None:
+    def _run_group(self, slice: Slice, function: Callable[[list[Any]], Any], items: list[Any]) -> None:
         """A call that raises is made again for each half, until the bad item is alone."""
-        job, count = piece.task.job, len(items)
+        job, count = slice.batch.job, len(items)
         self._set_deadline(job, count)
-        self.notes[INDEX], self.notes[COUNT] = piece.index, count
-        self._running.follow(piece.identify)
+        self.progress[INDEX], self.progress[COUNT] = slice.index, count
+        self._running.follow(slice.identify)
         try:
             returned = function(items.copy())
             forks.stop_child()
@@ -305,68 +305,68 @@ class Runner:
                 raise
         else:
             for result in _one_each(returned, count):
-                if piece.partial is not None:
-                    self._fold(piece, piece.partial.add, piece.index, result)
-                piece.results.append(None if piece.partial is not None else result)
+                if slice.partial is not None:
+                    self._fold(slice, slice.partial.add, slice.index, result)
+                slice.results.append(None if slice.partial is not None else result)
             return
-        self._run_group(piece, function, items[: count // 2])
-        self._run_group(piece, function, items[count // 2 :])
+        self._run_group(slice, function, items[: count // 2])
+        self._run_group(slice, function, items[count // 2 :])
 
-    def _fold(self, piece: Slice, add: Callable[[int, Any], Any], index: int, leaves: Any) -> Any:
+    def _fold(self, slice: Slice, add: Callable[[int, Any], Any], index: int, leaves: Any) -> Any:
         if self._is_gpu and overlap.device_bytes(leaves) is None:
             self.lane.wait()  # a copy into one of its host arrays may be under way
         try:
             return add(index, leaves)
         except BaseException as error:
             failures.add_note(error, "It was raised by the job's reduce.")
-            if piece.task.job.is_staged or self._backend.diagnose(error) is not Fault.OUT_OF_MEMORY:
+            if slice.batch.job.is_staged or self._backend.diagnose(error) is not Fault.OUT_OF_MEMORY:
                 raise JobError from error
-            piece.results.clear()  # their sum is spoiled, so the slice starts again where there is room
+            slice.results.clear()  # their sum is spoiled, so the slice starts again where there is room
             raise
 
     def _set_deadline(self, job: LoadedJob, grains: int = 1) -> None:
         if job.spec.timeout_s:
-            self.notes[DEADLINE_NS] = time.monotonic_ns() + int(min(job.spec.timeout_s * grains, 1e9) * 1e9)
+            self.progress[DEADLINE_NS] = time.monotonic_ns() + int(min(job.spec.timeout_s * grains, 1e9) * 1e9)
 
-    def _history(self, piece: Slice) -> History:
-        if piece.task.history is None:
+    def _history(self, slice: Slice) -> History:
+        if slice.batch.history is None:
             return []  # the grain is resident, and its `init` has only ever failed
-        history: History | BrokenHistory = piece.task.history.get(self._load_history)
+        history: History | BrokenHistory = slice.batch.history.get(self._load_history)
         if isinstance(history, BrokenHistory):
-            history.check(piece.index)
+            history.check(slice.index)
             return []
         return history
 
-    def _items(self, piece: Slice) -> Any:
-        job = piece.task.job
+    def _items(self, slice: Slice) -> Any:
+        job = slice.batch.job
         assert job.program is not None
-        if piece.task.batch.round.base:
-            return range(piece.start, piece.stop)  # the grains of a snapshot have their items
+        if slice.batch.message.round.base:
+            return range(slice.start, slice.stop)  # the grains of a snapshot have their items
         if job.program.items is not None:
-            return job.program.items[piece.start : piece.stop]
-        if piece.block is None:
-            return range(piece.start, piece.stop)  # resident grains have their items
-        first, _, block = piece.block
+            return job.program.items[slice.start : slice.stop]
+        if slice.block is None:
+            return range(slice.start, slice.stop)  # resident grains have their items
+        first, _, block = slice.block
         # A grain that is tried again must not see what its last try wrote into its item.
         load = (lambda parts: self._load([bytes(part) for part in parts])) if job.spec.retries else self._load
-        return block.get(load)[piece.start - first : piece.stop - first]
+        return block.get(load)[slice.start - first : slice.stop - first]
 
-    def pack_results(self, piece: Slice, count: int) -> None:
+    def pack_results(self, slice: Slice, count: int) -> None:
         """Pickle the results that have not been taken, up to `count`. One that cannot be fails alone."""
-        with piece.packing:
-            first, piece.sent = piece.sent, max(count, piece.sent)
-        if first < count and self._pack(piece, first, count) is not None:
+        with slice.packing:
+            first, slice.sent = slice.sent, max(count, slice.sent)
+        if first < count and self._pack(slice, first, count) is not None:
             for at in range(first, count):
-                if (error := self._pack(piece, at, at + 1)) is not None:
+                if (error := self._pack(slice, at, at + 1)) is not None:
                     kind = LimitExceeded if isinstance(error, LimitExceeded) else PickleError
-                    what = type(piece.results[at]).__qualname__
-                    failure = kind(f"the result of grain {piece.start + at} (a {what}) cannot be sent: {error}")
-                    piece.failures.append((piece.start + at, Cause.RAISED, self.pack_error(failure)[1]))
+                    what = type(slice.results[at]).__qualname__
+                    failure = kind(f"the result of grain {slice.start + at} (a {what}) cannot be sent: {error}")
+                    slice.failures.append((slice.start + at, Cause.RAISED, self.pack_error(failure)[1]))
 
-    def _pack(self, piece: Slice, first: int, last: int) -> Exception | None:
-        results = piece.results[first:last]
+    def _pack(self, slice: Slice, first: int, last: int) -> Exception | None:
+        results = slice.results[first:last]
         try:
-            if piece.task.batch.round.snapshot:
+            if slice.batch.message.round.snapshot:
                 parts: list[Buffer] = [pack_snapshot(results, self._backend)]
             elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
                 parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long
@@ -374,7 +374,7 @@ class Runner:
                 parts = payloads.Dump(results, device=self._backend).parts
         except Exception as error:
             return error
-        piece.packed.append((piece.start + first, piece.start + last, parts))
+        slice.packed.append((slice.start + first, slice.start + last, parts))
         return None
 
     def pack_error(self, error: BaseException, note: str = "") -> tuple[Cause, list[Buffer]]:
@@ -419,5 +419,5 @@ def _one_each(returned: Any, count: int) -> list[Any]:
     return results
 
 
-def _nobody() -> current.Identity:
+def _no_grain() -> current.Identity:
     return 0, current.SETUP_ROUND, 0

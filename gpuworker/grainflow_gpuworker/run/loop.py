@@ -17,16 +17,16 @@ from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.host.cache import Cache
 from grainflow_gpuworker.host.nvml import UNNAMED
-from grainflow_gpuworker.host.page import JOB, RESULT_THREAD, Page
+from grainflow_gpuworker.host.progress import JOB, RESULT_THREAD, ProgressPage
 from grainflow_gpuworker.run import compiling, forks
+from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.inbox import Inbox
-from grainflow_gpuworker.run.jobs import LoadedJob, Slice, Task
+from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.output import Output
 from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.reporting import Reporter
-from grainflow_gpuworker.run.turns import Turns
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, trace
 from grainflow_protocol.errors import GrainflowError
@@ -34,7 +34,7 @@ from grainflow_protocol.wire import heap
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, numpy_version
 from grainflow_protocol.wire.link import Payload
-from grainflow_protocol.wire.pump import KEEPER_TICK_S, Pump
+from grainflow_protocol.wire.pump import BACKGROUND_TICK_S, Pump
 
 if TYPE_CHECKING:
     from grainflow_gpuworker.run.rank import Rank
@@ -47,23 +47,23 @@ clock = time.perf_counter
 
 
 class Worker:
-    def __init__(self, settings: launch.Launch, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: launch.Launch, backend: Backend, write_status: Callable[[str], None]) -> None:
         self._settings = settings
         self._backend = backend
-        self._say = say
-        self._page = Page(settings.page)
+        self._write_status = write_status
+        self._page = ProgressPage(settings.page)
         self._lane_count = 1
         self._is_gpu = backend.kind != "cpu"
-        self._turns = Turns(is_gpu=self._is_gpu)
+        self._fair_share = FairShare(is_gpu=self._is_gpu)
         self._result_thread: ResultThread | None = None
         self._stall_meter = StallMeter()
         self._wants_to_leave = False
         self._leave_by_s = settings.leave_by_s
         self._orphans: dict[LoadedJob, float] = {}  # still running a grain, and since when without a link
-        self._say_loading_at_s = math.inf
+        self._report_loading_at_s = math.inf
         self._freed_count = 0
         self._tidy_at_s: float | None = None
-        self._keeper_runner: Runner | None = None
+        self._background_runner: Runner | None = None
         self._rank: Rank | None = None
 
         current.install(backend)
@@ -89,20 +89,20 @@ class Worker:
             settings.lanes or 1,
         )
         self._dialer = Dialer(settings.address, settings.keys, hello, self)
-        self._pump = Pump(self._dialer, self._keep, self._crash)
-        self._reporter = Reporter(self._turns, backend, self._dialer.send)
+        self._pump = Pump(self._dialer, self._tick, self._crash)
+        self._reporter = Reporter(self._fair_share, backend, self._dialer.send)
         cache = Cache(settings.cache, settings.cache_bytes)
         self._workspaces = workspaces = Workspaces(Fetcher(settings.address, settings.keys), cache, backend.memory)
         # An embedded worker shares its client's terminal.
         self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
-        self._inbox = Inbox(backend, self._turns, self._reporter, self._dialer.send, hello.hardware)
+        self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hello.hardware)
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._ask_to_leave)
         gc.freeze()  # what was imported is not worth scanning again
-        self._say(launch.STARTED)
+        self._write_status(launch.STARTED)
         self._pump.start()
         self._guarded_lane(0)
 
@@ -112,11 +112,11 @@ class Worker:
 
     def _cut_slices_short(self) -> None:
         """In a forked child. Tiny grains run with no check between them, so it must find none left."""
-        for piece in self._turns.running:
-            piece.cut_short()
+        for slice in self._fair_share.running:
+            slice.cut_short()
 
     def _quit(self, cause: str) -> NoReturn:
-        self._say(launch.QUIT + cause)
+        self._write_status(launch.QUIT + cause)
         os._exit(70)
 
     def _guarded_lane(self, number: int) -> NoReturn:
@@ -132,63 +132,63 @@ class Worker:
         self._quit(f"failed with {type(error).__name__}: {error}")
 
     def _run_lane(self, number: int) -> NoReturn:
-        pump, turns = self._pump, self._turns
+        pump, fair_share = self._pump, self._fair_share
         runner = Runner(self._backend, self._page.lane(number), self._quit, is_lane=True, workspaces=self._workspaces)
-        runner.look_up = self._look_up
+        runner.poll_link = self._poll_link
         pump.lock.acquire()
         while True:
             if self._wants_to_leave:
                 self._leave()
-            if self._postponed and not (turns.running or turns.loading):
+            if self._postponed and not (fair_share.running or fair_share.loading):
                 self._adopt_postponed()
-            if (task := turns.next_task(number, clock())) is None:
-                if turns.rest_ends_s is None:
+            if (batch := fair_share.next_batch(number, clock())) is None:
+                if fair_share.throttle_ends_s is None:
                     pump.wait()
                 else:
-                    pump.wait(max(turns.rest_ends_s - clock(), 0.0))
+                    pump.wait(max(fair_share.throttle_ends_s - clock(), 0.0))
                 continue
-            if self._leave_by_s is not None and time.monotonic() + task.grain_s() > self._leave_by_s:
+            if self._leave_by_s is not None and time.monotonic() + batch.grain_s() > self._leave_by_s:
                 self._wants_to_leave, self._leave_by_s = True, None
-                self._say(launch.OUT_OF_TIME)
+                self._write_status(launch.OUT_OF_TIME)
                 continue
             pump.rouse_keeper()
-            if not turns.running:
-                self._backend.state = task.job.state
-            if task.job is not self._workspaces.job:
-                self._workspaces.enter(task.job)
-                self._output.follow(task.job)
-            if task.job.program is None:
-                self._load(task, runner)
+            if not fair_share.running:
+                self._backend.state = batch.job.state
+            if batch.job is not self._workspaces.job:
+                self._workspaces.enter(batch.job)
+                self._output.follow(batch.job)
+            if batch.job.program is None:
+                self._load(batch, runner)
             else:
-                self._run_slice(task, runner, number)
+                self._run_slice(batch, runner, number)
             if self._inbox.closing:
                 self._inbox.confirm_closed()
             if self._lane_count > 1:
                 pump.announce()
-            if task.job.program is None or not self._dialer.is_flushed or task.has_started:
+            if batch.job.program is None or not self._dialer.is_flushed or batch.has_started:
                 pump.serve(in_haste=True)
-            del task
+            del batch
 
-    def _look_up(self) -> None:
-        if self._pump.has_news():
+    def _poll_link(self) -> None:
+        if self._pump.has_input():
             with self._pump.lock:
                 self._pump.serve()
 
-    def _load(self, task: Task, runner: Runner) -> None:
-        job = self._turns.loading = task.job
+    def _load(self, batch: ActiveBatch, runner: Runner) -> None:
+        job = self._fair_share.loading = batch.job
         began_s = clock()
-        self._say_loading_at_s = began_s + _SLOW_SETUP_S
+        self._report_loading_at_s = began_s + _SLOW_SETUP_S
         self._pump.lock.release()
         failure = runner.load(job)
         self._pump.lock.acquire()
-        if self._say_loading_at_s == math.inf:
+        if self._report_loading_at_s == math.inf:
             self._dialer.send(m.Loading(job.handle, has_ended=True))
         self._send_output()
         if job.spec.rounds:
-            task.trace += trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
-        self._turns.loading = None
+            batch.trace += trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
+        self._fair_share.loading = None
         if failure is not None and not job.is_closed:
-            self._reporter.fail_loading(task, *failure, clock())
+            self._reporter.fail_loading(batch, *failure, clock())
         if failure is None and job.spec.gang is not None and not job.is_closed:
             self._join_gang(job, runner)
         while failure is None and self._lane_count < job.lanes:
@@ -202,7 +202,7 @@ class Worker:
 
         assert job.program is not None
         self._leave_gang()
-        self._rank = Rank(job, self._settings, self._backend, self._pump, self._dialer, runner.notes)
+        self._rank = Rank(job, self._settings, self._backend, self._pump, self._dialer, runner.progress)
         job.program = job.program._replace(function=self._rank)
 
     def _leave_gang(self) -> None:
@@ -210,44 +210,47 @@ class Worker:
             self._rank.end()
             self._rank = None
 
-    def _run_slice(self, task: Task, runner: Runner, lane: int) -> None:
-        piece = self._turns.begin(task, clock(), may_be_long=not self._is_gpu or task.job.waits_for_device)
-        piece.lane = runner.lane
+    def _run_slice(self, batch: ActiveBatch, runner: Runner, lane: int) -> None:
+        slice = self._fair_share.begin(batch, clock(), may_be_long=not self._is_gpu or batch.job.waits_for_device)
+        slice.lane = runner.lane
         self._pump.lock.release()
-        runner.run(piece)
+        runner.run(slice)
         if self._result_thread is not None:
             self._result_thread.wait_until_free()  # so the lane is at most one slice ahead, and reports keep order
         self._pump.lock.acquire()
-        task.job.state = self._backend.state  # a grain may have set it
+        batch.job.state = self._backend.state  # a grain may have set it
         self._send_output()  # before the results, which may end the job
-        if piece.await_device is None:
-            self._report_slice(piece, runner, lane)
+        if slice.await_device is None:
+            self._report_slice(slice, runner, lane)
         else:
-            notes = self._page.lane(RESULT_THREAD)
-            notes[JOB + 1 :], notes[JOB] = runner.notes[JOB + 1 :], task.job.handle  # its kernels may yet fault
+            progress = self._page.lane(RESULT_THREAD)
+            progress[JOB + 1 :], progress[JOB] = (
+                runner.progress[JOB + 1 :],
+                batch.job.handle,
+            )  # its kernels may yet fault
             self._result_thread = self._result_thread or ResultThread(self._finish_slices)
-            self._result_thread.give(piece)
-        runner.rest()
+            self._result_thread.give(slice)
+        runner.mark_idle()
 
-    def _report_slice(self, piece: Slice, runner: Runner, lane: int) -> None:
-        if piece.task.job.spec.rounds:
-            self._turns.charge(now_s := clock())
-            began_s = now_s - piece.busy_s if piece.may_overlap else piece.began_s
-            times = began_s, now_s, piece.device_s, piece.transfer_s, piece.init_s
-            piece.task.trace += trace.pack(lane, piece.start, len(piece.results), *times)
-        self._reporter.finish(piece, runner, clock)
+    def _report_slice(self, slice: Slice, runner: Runner, lane: int) -> None:
+        if slice.batch.job.spec.rounds:
+            self._fair_share.charge(now_s := clock())
+            began_s = now_s - slice.busy_s if slice.may_overlap else slice.began_s
+            times = began_s, now_s, slice.device_s, slice.transfer_s, slice.init_s
+            slice.batch.trace += trace.pack(lane, slice.start, len(slice.results), *times)
+        self._reporter.finish(slice, runner, clock)
 
     def _finish_slices(self, thread: ResultThread) -> NoReturn:
         """The result thread's body."""
         try:
-            notes = self._page.lane(RESULT_THREAD)
-            runner = Runner(self._backend, notes, self._quit, is_lane=False, workspaces=self._workspaces)
+            progress = self._page.lane(RESULT_THREAD)
+            runner = Runner(self._backend, progress, self._quit, is_lane=False, workspaces=self._workspaces)
             while True:
-                runner.finish(piece := thread.take())
+                runner.finish(slice := thread.take())
                 with self._pump.lock:
-                    self._report_slice(piece, runner, 0)
-                    runner.rest()
-                    del piece
+                    self._report_slice(slice, runner, 0)
+                    runner.mark_idle()
+                    del slice
                     self._inbox.confirm_closed()
                     self._pump.serve(in_haste=True)
                     self._pump.announce()
@@ -260,25 +263,27 @@ class Worker:
         if self._output.pending:
             self._output.send_pending(self._dialer.send)
 
-    def _keep(self) -> bool:
+    def _tick(self) -> bool:
         now_s = clock()
         self._send_output()
-        self._page.pulse += 1
+        self._page.heartbeat += 1
         if self._wants_to_leave:
             self._leave()
-        is_busy = bool(self._turns.running or self._turns.loading)
+        is_busy = bool(self._fair_share.running or self._fair_share.loading)
         # Each tick takes the GIL from a grain, and a lane that keeps looking up has little need of one.
-        is_looking_up = any(piece.marks and now_s - piece.checked_s < KEEPER_TICK_S for piece in self._turns.running)
-        self._pump.keeper_tick_s = 3 * KEEPER_TICK_S if is_looking_up else KEEPER_TICK_S
-        if self._turns.loading is not None and now_s > self._say_loading_at_s:
-            self._say_loading_at_s = math.inf
-            self._dialer.send(m.Loading(self._turns.loading.handle, has_ended=False))
-        if self._turns.running:
-            if self._keeper_runner is None:
-                self._keeper_runner = Runner(self._backend, None, self._quit, is_lane=False)
-            if self._is_gpu and self._turns.running[-1].task.job.lanes == 1:
-                self._stall_meter.sample(self._turns.running[-1], now_s)
-            self._reporter.watch(self._keeper_runner, now_s)
+        is_polling = any(
+            slice.marks and now_s - slice.checked_s < BACKGROUND_TICK_S for slice in self._fair_share.running
+        )
+        self._pump.background_tick_s = 3 * BACKGROUND_TICK_S if is_polling else BACKGROUND_TICK_S
+        if self._fair_share.loading is not None and now_s > self._report_loading_at_s:
+            self._report_loading_at_s = math.inf
+            self._dialer.send(m.Loading(self._fair_share.loading.handle, has_ended=False))
+        if self._fair_share.running:
+            if self._background_runner is None:
+                self._background_runner = Runner(self._backend, None, self._quit, is_lane=False)
+            if self._is_gpu and self._fair_share.running[-1].batch.job.lanes == 1:
+                self._stall_meter.sample(self._fair_share.running[-1], now_s)
+            self._reporter.watch(self._background_runner, now_s)
             if self._lane_count > 1:
                 self._pump.announce()
         for job, since_s in list(self._orphans.items()):
@@ -290,7 +295,7 @@ class Worker:
             self._freed_count, self._tidy_at_s = self._inbox.freed_count, now_s + _TIDY_AFTER_S
         if self._tidy_at_s is not None and now_s > self._tidy_at_s and not is_busy:
             self._tidy_at_s = None
-            self._workspaces.rest()
+            self._workspaces.leave()
             gc.collect()
             self._backend.release_memory()
             heap.release()
@@ -302,12 +307,12 @@ class Worker:
         self._inbox.drain(clock())
 
     def _dismiss(self) -> NoReturn:
-        self._say(launch.DISMISSED)
+        self._write_status(launch.DISMISSED)
         os._exit(0)
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         self._backend.name = welcome.name
-        self._say(launch.JOINED)
+        self._write_status(launch.JOINED)
 
     def on_lost(self) -> None:
         if self._wants_to_leave:
@@ -327,7 +332,7 @@ class Worker:
             self._adopt(message, payload)
         elif isinstance(message, m.JobMessage):
             if self._rank is not None and self._rank.handle == message.job:
-                self._rank.hear(message, payload)
+                self._rank.receive(message, payload)
                 if isinstance(message, m.Close):
                     self._leave_gang()
             self._inbox.receive(message, payload, clock())
@@ -341,18 +346,18 @@ class Worker:
         """Unpickling may import the job's modules, which it cannot do in the turn of another client's job."""
         if (job := self._inbox.jobs.get(message.job)) is None:
             return
-        if not (self._turns.running or self._turns.loading):
+        if not (self._fair_share.running or self._fair_share.loading):
             self._workspaces.enter(job)
             self._output.follow(job)
         elif not self._workspaces.can_load_for(job):
             self._postponed.append((message, payload))
-            self._turns.is_paused = True
+            self._fair_share.is_paused = True
             return
         with self._workspaces.acting_for(job):
             self._inbox.receive(message, payload, clock())
 
     def _adopt_postponed(self) -> None:
-        postponed, self._postponed, self._turns.is_paused = self._postponed, [], False
+        postponed, self._postponed, self._fair_share.is_paused = self._postponed, [], False
         for message, payload in postponed:
             self._adopt(message, payload)
         self._pump.announce()

@@ -31,18 +31,18 @@ def main() -> NoReturn:
         os._exit(1)
     os.set_inheritable(settings.status, False)
 
-    def say(line: str) -> None:
+    def write_status(line: str) -> None:
         os.write(settings.status, plain_text(" ".join(line.split()), 4000).encode() + b"\n")
 
     try:
         backend = open_backend(settings.slot, settings.name)
     except DeviceError as error:
-        say(f"{launch.CANNOT_START}{error}")
+        write_status(f"{launch.CANNOT_START}{error}")
         os._exit(1)
     importlib.import_module("grainflow")  # nearly every job does, and its first round should not wait for that
     # Only now, so that a user's `random.py` cannot stand in for a module that the worker itself needs.
     sys.path[:0] = filter(None, os.environ.get("GRAINFLOW_IMPORT_PATH", "").split(os.pathsep))
-    Worker(settings, backend, say).run()
+    Worker(settings, backend, write_status).run()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from grainflow_gpuworker.host.cache import Hold
+from grainflow_gpuworker.host.cache import FolderLock
 from grainflow_protocol import archives
 from grainflow_protocol.wire.messages import JobEnvironment
 
@@ -20,7 +20,7 @@ from grainflow_protocol.wire.messages import JobEnvironment
 class Namespace:
     def __init__(self) -> None:
         self.versions: dict[str, str] = {}  # what its jobs were promised, by top-level name
-        self.folders: dict[str, Hold] = {}  # of those that have been fetched
+        self.folders: dict[str, FolderLock] = {}  # of those that have been fetched
         self._names: set[str] = set()
         self._set_aside: dict[str, ModuleType] = {}
 
@@ -29,7 +29,7 @@ class Namespace:
             return False
         return all(name in environment.versions or environment.has_module(name) for name in self.folders)
 
-    def add(self, name: str, folder: Hold) -> None:
+    def add(self, name: str, folder: FolderLock) -> None:
         self.folders[name] = folder
         sys.path.append(folder.path)  # for the processes that a grain spawns
 

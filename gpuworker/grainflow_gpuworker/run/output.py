@@ -18,7 +18,7 @@ from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import STDERR, STDOUT, Line, Message, Printed
 
 _LINE_END = re.compile(r"\r\n|[\r\n]")
-_COMPLAIN_EVERY_S = 10.0
+_WARN_EVERY_S = 10.0
 
 
 class Output:
@@ -62,8 +62,8 @@ class Output:
         if job.lines_left >= 1:
             job.lines_left -= 1
             self.pending.append((job.handle, (level, _sendable(source), _sendable(text))))
-        elif now_s >= job.complain_at_s:
-            job.complain_at_s = now_s + _COMPLAIN_EVERY_S
+        elif now_s >= job.warn_at_s:
+            job.warn_at_s = now_s + _WARN_EVERY_S
             notice = f"(output past {limits.OUTPUT_LINES_PER_S} lines a second is being dropped)"
             self.pending.append((job.handle, (STDERR, "", notice)))
 

@@ -30,9 +30,9 @@ class ResultThread:
     def wait_until_free(self) -> None:
         self._is_free.wait()
 
-    def give(self, piece: Slice) -> None:
+    def give(self, slice: Slice) -> None:
         self._is_free.clear()
-        self._slices.put(piece)
+        self._slices.put(slice)
 
     def take(self) -> Slice:
         return self._slices.get()
@@ -57,21 +57,21 @@ def device_bytes(value: Any, depth: int = _DEEPEST) -> int | None:
     return total
 
 
-def isolate_results(piece: Slice, backend: Backend, is_idle: bool) -> bool:
+def isolate_results(slice: Slice, backend: Backend, is_idle: bool) -> bool:
     """Make a slice's results safe from the grains that follow. Returns false if that is impossible or gains nothing."""
-    job = piece.task.job
+    job = slice.batch.job
     assert job.program is not None
-    if piece.partial is not None:  # its values are copies already
-        nodes = [value for _, _, value in piece.partial.fold.nodes()]
+    if slice.partial is not None:  # its values are copies already
+        nodes = [value for _, _, value in slice.partial.fold.nodes()]
         size = device_bytes(nodes) if job.program.reduce is values.add else None
         return size is not None and bool(size or not is_idle)
-    size = device_bytes(piece.results)
+    size = device_bytes(slice.results)
     if size is None or (is_idle and not size) or size > backend.memory // _SPARE_MEMORY_PART:
         return False
     # The last call may have returned a buffer that the next call fills again, as a CUDA graph does.
     count = job.spec.group or 1
     try:
-        piece.results[-count:] = _copy(piece.results[-count:], backend, {})
+        slice.results[-count:] = _copy(slice.results[-count:], backend, {})
     except (MemoryError, RuntimeError):
         return False  # memory is short, or the device has a fault that the lane's wait will meet too
     return True
@@ -98,11 +98,11 @@ class StallMeter:
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._sampled_s = self._cpu_s = 0.0
 
-    def sample(self, piece: Slice, now_s: float) -> None:
+    def sample(self, slice: Slice, now_s: float) -> None:
         cpu_s = time.clock_gettime(self._cpu_clock)
         elapsed_s = now_s - self._sampled_s
         asleep_s = elapsed_s - (cpu_s - self._cpu_s)
         self._sampled_s, self._cpu_s = now_s, cpu_s
-        is_in_grain = piece.source is not None and not piece.is_compiling
-        if is_in_grain and elapsed_s < min(3 * asleep_s, _LONGEST_SAMPLE_S) and piece.lane.is_idle():
-            piece.task.times.overlappable_s += asleep_s
+        is_in_grain = slice.source is not None and not slice.is_compiling
+        if is_in_grain and elapsed_s < min(3 * asleep_s, _LONGEST_SAMPLE_S) and slice.lane.is_idle():
+            slice.batch.times.overlappable_s += asleep_s

@@ -9,7 +9,7 @@ from typing import Any
 from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.gang.endpoint import Endpoint
 from grainflow_gpuworker.host.launch import Launch
-from grainflow_gpuworker.host.page import DEADLINE_NS
+from grainflow_gpuworker.host.progress import DEADLINE_NS
 from grainflow_gpuworker.run import forks
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_protocol.errors import Cancelled
@@ -33,7 +33,7 @@ class Rank:
         backend: Backend,
         pump: Pump,
         dialer: Dialer,
-        notes: Any,
+        progress: Any,
     ) -> None:
         assert job.program is not None and job.spec.gang is not None
         self.handle = job.handle
@@ -45,7 +45,7 @@ class Rank:
         self._pump = pump
         self._send = dialer.send
         self._silence_s = dialer.silence_s
-        self._notes = notes
+        self._progress = progress
         self._endpoint: Endpoint | None = None
         self._roster: m.Roster | None = None
         self._is_running = self._has_ended = False
@@ -55,14 +55,14 @@ class Rank:
 
     def __call__(self, rank: int, *args: Any) -> Any:
         settings, slot = self._settings, self._settings.slot
-        self._notes[DEADLINE_NS] = 0  # another rank's `setup` does not count against `timeout`
+        self._progress[DEADLINE_NS] = 0  # another rank's `setup` does not count against `timeout`
         for thread in threading.enumerate():
             if thread.name == _CLOSER:
                 thread.join()  # the last gang may still have the port
         listen, advertise = slot.gang_listen, slot.gang_advertise
         endpoint = Endpoint(settings.address, settings.keys, self._relay, listen, advertise, self._silence_s)
         try:
-            roster = self._meet(endpoint)
+            roster = self._await_roster(endpoint)
             self._set_deadline(_CONNECT_S)
             comm = endpoint.connect(rank, roster.cards, roster.weights, self._backend, self._gang.route)
             self._set_deadline(0.0)
@@ -79,20 +79,20 @@ class Rank:
 
     def _set_deadline(self, extra_s: float) -> None:
         if self._timeout_s:
-            self._notes[DEADLINE_NS] = time.monotonic_ns() + int((self._timeout_s + extra_s) * 1e9)
+            self._progress[DEADLINE_NS] = time.monotonic_ns() + int((self._timeout_s + extra_s) * 1e9)
 
-    def _meet(self, endpoint: Endpoint) -> m.Roster:
+    def _await_roster(self, endpoint: Endpoint) -> m.Roster:
         with self._pump.lock:
             self._endpoint, self._is_running = endpoint, True
-            self._check_on()
+            self._raise_if_ended()
             self._send(m.Card(self.handle, endpoint.card), NO_PAYLOAD)
             while self._roster is None:
                 self._pump.wait()
-                self._check_on()
+                self._raise_if_ended()
             self._pump.hand_over()
             return self._roster
 
-    def _check_on(self) -> None:
+    def _raise_if_ended(self) -> None:
         if self._has_ended:
             raise _ended()
 
@@ -100,12 +100,12 @@ class Rank:
         with self._has_credit:
             while self._credit <= 0 and not self._has_ended:
                 self._has_credit.wait()
-            self._check_on()
+            self._raise_if_ended()
             self._credit -= len(frame) + limits.RELAY_FRAME_BYTES
             self._send(m.Relayed(self.handle, dest), [frame])
             self._pump.serve(will_return=False, in_haste=True)
 
-    def hear(self, message: m.JobMessage, payload: Payload) -> None:
+    def receive(self, message: m.JobMessage, payload: Payload) -> None:
         if isinstance(message, m.Relayed) and self._endpoint is not None:
             source, frame = message.rank, payload[0]
             self._endpoint.deliver(source, frame)

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable
 
 from grainflow_gpuworker.backends.base import Backend, Fault
+from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.folding import HeldFold
-from grainflow_gpuworker.run.jobs import LoadedJob, Packed, Slice, Task
+from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Packed, Slice
 from grainflow_gpuworker.run.lanes import SLICE_S, Runner
-from grainflow_gpuworker.run.turns import Turns
 from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
 from grainflow_protocol.wire import limits
@@ -25,118 +25,118 @@ _REPORT_PARTS = 4096
 
 
 class Reporter:
-    def __init__(self, turns: Turns, backend: Backend, send: Callable[[Message, Payload], None]) -> None:
-        self._turns = turns
+    def __init__(self, fair_share: FairShare, backend: Backend, send: Callable[[Message, Payload], None]) -> None:
+        self._fair_share = fair_share
         self._backend = backend
         self._send = send
         self._reported_s = 0.0
 
-    def finish(self, piece: Slice, runner: Runner, clock: Callable[[], float]) -> None:
-        task = piece.task
-        job = task.job
-        done = len(piece.results)
+    def finish(self, slice: Slice, runner: Runner, clock: Callable[[], float]) -> None:
+        batch = slice.batch
+        job = batch.job
+        done = len(slice.results)
         if runner.swapped_bytes:
-            task.times.swapped_bytes += runner.swapped_bytes
+            batch.times.swapped_bytes += runner.swapped_bytes
             runner.swapped_bytes = 0
-        if piece.partial is not None and done and task.is_wanted and not _fails_round(piece):
-            self._fold(piece, runner)
+        if slice.partial is not None and done and batch.is_wanted and not _fails_round(slice):
+            self._fold(slice, runner)
         now_s = clock()
-        self._turns.end(piece, now_s)
+        self._fair_share.end(slice, now_s)
         if job.is_closed:
             return
-        if piece.failures and _fails_round(piece):
-            task.todo.add(piece.start + piece.accounted, piece.stop)
-            self.fail_round(task, piece.failures[-1][2], now_s)
+        if slice.failures and _fails_round(slice):
+            batch.todo.add(slice.start + slice.accounted, slice.stop)
+            self.fail_round(batch, slice.failures[-1][2], now_s)
             return
-        self._record(piece, done, now_s)
-        if (reached := piece.start + done) < piece.stop:
-            has_raised = any(index == reached for index, _, _ in piece.failures)
-            task.todo.add(reached + has_raised, piece.stop)
-        if done and not task.batch.round.collect:
+        self._record(slice, done, now_s)
+        if (reached := slice.start + done) < slice.stop:
+            has_raised = any(index == reached for index, _, _ in slice.failures)
+            batch.todo.add(reached + has_raised, slice.stop)
+        if done and not batch.message.round.collect:
             # A slice that overlapped another spent part of its life waiting behind it.
-            took_s = piece.busy_s if piece.may_overlap else now_s - piece.began_s
-            job.pace_s = max((took_s - piece.init_s - piece.compile_s) / done, 1e-8)
-        if piece.block is not None:
-            self._release_block(piece, piece.block)
-        if piece.failures:
-            self._report_failures(piece, now_s)
-        if not task.is_wanted or task.has_overrun or self._has_overrun(task, 0.0):
-            self.give_back(job, now_s, everything=task.is_wanted and not task.has_overrun, task=task)
-        self.report_if_due(task, now_s)
+            took_s = slice.busy_s if slice.may_overlap else now_s - slice.began_s
+            job.pace_s = max((took_s - slice.init_s - slice.compile_s) / done, 1e-8)
+        if slice.block is not None:
+            self._release_block(slice, slice.block)
+        if slice.failures:
+            self._report_failures(slice, now_s)
+        if not batch.is_wanted or batch.has_overrun or self._has_overrun(batch, 0.0):
+            self.give_back(job, now_s, everything=batch.is_wanted and not batch.has_overrun, batch=batch)
+        self.report_if_due(batch, now_s)
 
-    def _fold(self, piece: Slice, runner: Runner) -> None:
-        job, serial = piece.task.job, piece.task.batch.round.serial
+    def _fold(self, slice: Slice, runner: Runner) -> None:
+        job, serial = slice.batch.job, slice.batch.message.round.serial
         assert job.program is not None and job.program.reduce is not None
         if job.fold is None or job.fold.serial != serial:
             on_device = job.fold is not None and job.fold.on_device
             job.fold = HeldFold(job.program.reduce, job.spec.reproducible, serial, on_device)
         try:
-            job.fold.absorb(piece.partial.fold, (piece.start, piece.index), piece.busy_s + piece.init_s, self._backend)
+            job.fold.absorb(slice.partial.fold, (slice.start, slice.index), slice.busy_s + slice.init_s, self._backend)
         except BaseException as error:
-            piece.failures = [
-                (piece.start, Cause.JOB, runner.pack_error(error, "It was raised by the job's reduce.")[1])
+            slice.failures = [
+                (slice.start, Cause.JOB, runner.pack_error(error, "It was raised by the job's reduce.")[1])
             ]
 
-    def _record(self, piece: Slice, done: int, now_s: float) -> None:
+    def _record(self, slice: Slice, done: int, now_s: float) -> None:
         """Add the slice's first `done` grains, less those already added, to its task's next report."""
-        task = piece.task
-        job = task.job
-        times = task.times
-        busy_s = piece.busy_s
-        if one_off_s := piece.init_s + piece.compile_s:  # these say nothing of the worker's speed
-            scale = busy_s / max(now_s - piece.began_s, one_off_s)
+        batch = slice.batch
+        job = batch.job
+        times = batch.times
+        busy_s = slice.busy_s
+        if one_off_s := slice.init_s + slice.compile_s:  # these say nothing of the worker's speed
+            scale = busy_s / max(now_s - slice.began_s, one_off_s)
             busy_s = max(busy_s - scale * one_off_s, 0.0)
-            times.init_s += scale * piece.init_s
-            times.setup_s += scale * piece.compile_s
-        task.busy_s += busy_s
-        times.device_s += piece.device_s
-        times.transfer_s += piece.transfer_s
-        times.overlappable_s += piece.overlappable_s
+            times.init_s += scale * slice.init_s
+            times.setup_s += scale * slice.compile_s
+        batch.busy_s += busy_s
+        times.device_s += slice.device_s
+        times.transfer_s += slice.transfer_s
+        times.overlappable_s += slice.overlappable_s
         times.setup_s += job.setup_s
         job.setup_s = 0.0
 
-        spans = [(piece.start, piece.start + done)] if piece.partial is not None and done else []
+        spans = [(slice.start, slice.start + done)] if slice.partial is not None and done else []
         grains = done if spans else 0
-        for start, stop, parts in piece.packed:
+        for start, stop, parts in slice.packed:
             spans.append((start, stop))
             grains += stop - start
-            if task.is_wanted:
+            if batch.is_wanted:
                 size = payload_bytes(parts)
-                task.delivered.append((start, stop))
-                task.parts += parts
-                task.unsent_bytes += size
-                task.result_bytes += size
-                if not task.batch.round.collect:
+                batch.delivered.append((start, stop))
+                batch.parts += parts
+                batch.unsent_bytes += size
+                batch.result_bytes += size
+                if not batch.message.round.collect:
                     job.result_bytes = size / (stop - start)
-        if piece.marks and not one_off_s and spans == [(piece.start, piece.start + done)]:
-            task.ran += _stretches(piece, done, busy_s, now_s)
+        if slice.marks and not one_off_s and spans == [(slice.start, slice.start + done)]:
+            batch.ran += _samples(slice, done, busy_s, now_s)
         else:
             for start, stop in spans:
-                task.ran.append((start, stop, busy_s * (stop - start) / grains))
-        if job.is_staged and spans and not task.state_bytes:
-            task.state_bytes = values.estimate_bytes(job.grains.get(spans[0][0]))
-        piece.packed, piece.accounted = [], done
+                batch.ran.append((start, stop, busy_s * (stop - start) / grains))
+        if job.is_staged and spans and not batch.state_bytes:
+            batch.state_bytes = values.estimate_bytes(job.grains.get(spans[0][0]))
+        slice.packed, slice.accounted = [], done
 
-    def _release_block(self, piece: Slice, block: tuple[int, int, Packed]) -> None:
+    def _release_block(self, slice: Slice, block: tuple[int, int, Packed]) -> None:
         # The next round loads it afresh, so that what a grain did to its item is not seen again.
-        task = piece.task
-        if not (piece.failures or task.job.spec.rounds or piece.index >= block[1]):
+        batch = slice.batch
+        if not (slice.failures or batch.job.spec.rounds or slice.index >= block[1]):
             return
-        if piece.failures or not task.todo.within(*block[:2]):
+        if slice.failures or not batch.todo.within(*block[:2]):
             block[2].value = None
 
-    def _report_failures(self, piece: Slice, now_s: float) -> None:
-        task = piece.task
-        job, serial = task.job, task.batch.round.serial
+    def _report_failures(self, slice: Slice, now_s: float) -> None:
+        batch = slice.batch
+        job, serial = batch.job, batch.message.round.serial
         final = []
-        for index, cause, packed in piece.failures:
+        for index, cause, packed in slice.failures:
             if cause is Cause.OUT_OF_MEMORY and self._make_room(job, index, serial):
                 if job.spec.state is not State.CARRIED or index in job.unbuilt:
-                    task.todo.add(index, index + 1)  # before the report, which retires a task with nothing to do
+                    batch.todo.add(index, index + 1)  # before the report, which retires a task with nothing to do
                     continue
                 cause = Cause.CROWDED  # it stopped half way through a step, so the broker must have it rebuilt
-            final.append((Raised(job.handle, task.batch.batch, serial, index, cause), packed))
-        self.report(task, now_s)  # earlier results first, as a loop would have given them
+            final.append((Raised(job.handle, batch.message.batch, serial, index, cause), packed))
+        self.report(batch, now_s)  # earlier results first, as a loop would have given them
         for raised, packed in final:
             self._send(raised, packed)
 
@@ -154,40 +154,42 @@ class Reporter:
             job.short_on_one_lane[index] = serial
         return True
 
-    def fail_loading(self, task: Task, cause: Cause, packed: list[Buffer], now_s: float) -> None:
+    def fail_loading(self, batch: ActiveBatch, cause: Cause, packed: list[Buffer], now_s: float) -> None:
         if cause is Cause.JOB:
-            self.fail_round(task, packed, now_s)
+            self.fail_round(batch, packed, now_s)
         else:  # the broker knows whether there is a larger device
-            self._send(Raised(task.job.handle, task.batch.batch, task.batch.round.serial, 0, cause), packed)
-            self.give_back(task.job, now_s)
+            self._send(Raised(batch.job.handle, batch.message.batch, batch.message.round.serial, 0, cause), packed)
+            self.give_back(batch.job, now_s)
 
-    def fail_round(self, task: Task, packed: list[Buffer], now_s: float) -> None:
-        self._send(Raised(task.job.handle, task.batch.batch, task.batch.round.serial, 0, Cause.JOB), packed)
-        self.stop_round(task.job, task.batch.round.serial, now_s)
+    def fail_round(self, batch: ActiveBatch, packed: list[Buffer], now_s: float) -> None:
+        self._send(Raised(batch.job.handle, batch.message.batch, batch.message.round.serial, 0, Cause.JOB), packed)
+        self.stop_round(batch.job, batch.message.round.serial, now_s)
 
     def stop_round(self, job: LoadedJob, serial: int, now_s: float) -> None:
         job.stopped_serial = max(job.stopped_serial, serial)
         if job.fold is not None and job.fold.serial <= serial:
             job.fold = None
-        for task in [task for task in job.tasks if not task.is_wanted]:
-            task.delivered, task.parts = [], []
-            self.give_back(job, now_s, everything=False, task=task)
+        for batch in [batch for batch in job.batches if not batch.is_wanted]:
+            batch.delivered, batch.parts = [], []
+            self.give_back(job, now_s, everything=False, batch=batch)
 
-    def _has_overrun(self, task: Task, running_s: float) -> bool:
-        batch = task.batch
-        if task.result_bytes > batch.result_bytes:
+    def _has_overrun(self, batch: ActiveBatch, running_s: float) -> bool:
+        message = batch.message
+        if batch.result_bytes > message.result_bytes:
             return True
-        return bool(batch.expected_s) and task.busy_s + running_s > 1.5 * batch.expected_s + 0.005
+        return bool(message.expected_s) and batch.busy_s + running_s > 1.5 * message.expected_s + 0.005
 
-    def give_back(self, job: LoadedJob, now_s: float, *, everything: bool = True, task: Task | None = None) -> None:
+    def give_back(
+        self, job: LoadedJob, now_s: float, *, everything: bool = True, batch: ActiveBatch | None = None
+    ) -> None:
         """Return the grains that have not started: of the whole job, or of one task."""
-        tasks = job.tasks.copy() if everything or task is None else [task]
+        batches = job.batches.copy() if everything or batch is None else [batch]
         is_stuck = False  # unless it hears so, the broker deals the same grains straight back
-        for piece in self._turns.running:
-            if piece.task in tasks:
-                piece.task.todo.add(*piece.cut_short())
-                is_stuck |= now_s - piece.checked_s >= _LONG_S and self._has_overrun(piece.task, now_s - piece.began_s)
-        for each in tasks:
+        for slice in self._fair_share.running:
+            if slice.batch in batches:
+                slice.batch.todo.add(*slice.cut_short())
+                is_stuck |= now_s - slice.checked_s >= _LONG_S and self._has_overrun(slice.batch, now_s - slice.began_s)
+        for each in batches:
             each.has_overrun = True
             each.returned += each.todo
             for span in each.returned:
@@ -196,77 +198,77 @@ class Reporter:
 
     def watch(self, runner: Runner, now_s: float) -> None:
         """For the keeper: a long grain must hold up neither the results before it nor the grains after it."""
-        self._turns.charge(now_s)
-        for piece in self._turns.running.copy():
-            task = piece.task
-            if now_s - piece.checked_s < _LONG_S or task.job.is_closed:
+        self._fair_share.charge(now_s)
+        for slice in self._fair_share.running.copy():
+            batch = slice.batch
+            if now_s - slice.checked_s < _LONG_S or batch.job.is_closed:
                 continue
-            task.todo.add(*piece.cut_short())
-            self._take_early_results(piece, runner, now_s)
-            if not task.has_overrun and not piece.is_building and self._has_overrun(task, piece.busy_s):
-                self.give_back(task.job, now_s)
-                self.report(task, now_s, stuck=True)
-            self.report_if_due(task, now_s)
+            batch.todo.add(*slice.cut_short())
+            self._take_early_results(slice, runner, now_s)
+            if not batch.has_overrun and not slice.is_building and self._has_overrun(batch, slice.busy_s):
+                self.give_back(batch.job, now_s)
+                self.report(batch, now_s, stuck=True)
+            self.report_if_due(batch, now_s)
 
-    def _take_early_results(self, piece: Slice, runner: Runner, now_s: float) -> None:
-        done, job = len(piece.results), piece.task.job
-        if piece.source is None or piece.partial is not None or done <= piece.sent or not piece.lane.is_idle():
+    def _take_early_results(self, slice: Slice, runner: Runner, now_s: float) -> None:
+        done, job = len(slice.results), slice.batch.job
+        if slice.source is None or slice.partial is not None or done <= slice.sent or not slice.lane.is_idle():
             return
-        early = Slice(piece.task, piece.start, piece.stop, None, piece.began_s)
-        early.results = piece.results
-        with piece.packing:
-            early.sent, piece.sent = piece.sent, max(done, piece.sent)
+        early = Slice(slice.batch, slice.start, slice.stop, None, slice.began_s)
+        early.results = slice.results
+        with slice.packing:
+            early.sent, slice.sent = slice.sent, max(done, slice.sent)
         runner.pack_results(early, done)
         self._backend.synchronize()
         # The time went to the grain that is still running, so these are taken to have been as quick as usual.
-        early.busy_s = min(piece.busy_s, job.pace_s * max(done - early.accounted, 0))
-        piece.busy_s -= early.busy_s
-        piece.accounted = done
+        early.busy_s = min(slice.busy_s, job.pace_s * max(done - early.accounted, 0))
+        slice.busy_s -= early.busy_s
+        slice.accounted = done
         self._record(early, done, now_s)
         if early.failures:
             self._report_failures(early, now_s)
 
-    def report_if_due(self, task: Task, now_s: float) -> None:
+    def report_if_due(self, batch: ActiveBatch, now_s: float) -> None:
         if (
-            not (task.todo.count or task.slices)
-            or task.unsent_bytes >= _REPORT_BYTES
-            or len(task.parts) >= _REPORT_PARTS
-            or self._is_time_to_report(task, now_s)
+            not (batch.todo.count or batch.slices)
+            or batch.unsent_bytes >= _REPORT_BYTES
+            or len(batch.parts) >= _REPORT_PARTS
+            or self._is_time_to_report(batch, now_s)
         ):
-            self.report(task, now_s)
+            self.report(batch, now_s)
 
-    def _is_time_to_report(self, task: Task, now_s: float) -> bool:
+    def _is_time_to_report(self, batch: ActiveBatch, now_s: float) -> bool:
         """Jobs that share the worker take turns at this too, or each would report as often on less work."""
-        waited_s = now_s - task.reported_s
-        if task.job.spec.in_order:
+        waited_s = now_s - batch.reported_s
+        if batch.job.spec.in_order:
             return waited_s >= _REPORT_IN_ORDER_S
         return waited_s >= _LATEST_REPORT_S or min(waited_s, now_s - self._reported_s) >= _REPORT_S
 
-    def report(self, task: Task, now_s: float, *, stuck: bool = False) -> None:
-        job = task.job
-        if task.ran or task.returned or stuck:
+    def report(self, batch: ActiveBatch, now_s: float, *, stuck: bool = False) -> None:
+        job = batch.job
+        if batch.ran or batch.returned or stuck:
             node_bytes = job.fold.node_bytes() if job.fold else 0
-            self._send_report(task, now_s, stuck, node_bytes)
-            if job.fold and (not task.batch.hold or job.fold.is_worth_sending(node_bytes)):
+            self._send_report(batch, now_s, stuck, node_bytes)
+            if job.fold and (not batch.message.hold or job.fold.is_worth_sending(node_bytes)):
                 self.flush(job, now_s)
-        self._retire_if_done(task)
+        self._retire_if_done(batch)
 
-    def _send_report(self, task: Task, now_s: float, stuck: bool = False, node_bytes: int = 0) -> None:
-        report = Report(task.job.handle, task.batch.batch, task.ran, task.returned, task.delivered, task.times)
-        report.age_s, report.stuck = now_s - task.arrived_s, stuck
-        report.value_bytes, report.state_bytes = node_bytes, task.state_bytes
-        report.trace = task.trace
-        self._send(report, task.parts)
-        task.reported_s = self._reported_s = now_s
-        task.clear_report()
+    def _send_report(self, batch: ActiveBatch, now_s: float, stuck: bool = False, node_bytes: int = 0) -> None:
+        report = Report(batch.job.handle, batch.message.batch, batch.ran, batch.returned, batch.delivered, batch.times)
+        report.age_s, report.stuck = now_s - batch.arrived_s, stuck
+        report.value_bytes, report.state_bytes = node_bytes, batch.state_bytes
+        report.trace = batch.trace
+        self._send(report, batch.parts)
+        batch.reported_s = self._reported_s = now_s
+        batch.clear_report()
 
     def flush(self, job: LoadedJob, now_s: float) -> None:
         """Send the partial reduction."""
         if not (fold := job.fold):
             return
-        for task in job.tasks:
-            if task.ran:
-                self._send_report(task, now_s)  # the broker must first know of every grain that is in it
+        for batch in job.batches:
+            if batch.ran:
+                self._send_report(batch, now_s)  # the broker must first know of every grain that is in it
         try:
             spans, dump = fold.take(self._backend)
         except Exception as error:
@@ -277,20 +279,20 @@ class Reporter:
             return
         self._send(Folded(job.handle, fold.serial, spans, fold.on_device), dump.parts)
 
-    def _retire_if_done(self, task: Task) -> None:
-        if not (task.todo.count or task.slices or task.ran) and task in task.job.tasks:
-            task.job.tasks.remove(task)
+    def _retire_if_done(self, batch: ActiveBatch) -> None:
+        if not (batch.todo.count or batch.slices or batch.ran) and batch in batch.job.batches:
+            batch.job.batches.remove(batch)
 
 
-def _stretches(piece: Slice, done: int, busy_s: float, now_s: float) -> list[tuple[int, int, float]]:
+def _samples(slice: Slice, done: int, busy_s: float, now_s: float) -> list[tuple[int, int, float]]:
     """A long slice's time, piece by piece, since its grains may differ in cost."""
-    marks = [(0, piece.began_s), *(mark for mark in piece.marks if mark[0] < done), (done, now_s)]
-    scale = busy_s / (now_s - piece.began_s)
+    marks = [(0, slice.began_s), *(mark for mark in slice.marks if mark[0] < done), (done, now_s)]
+    scale = busy_s / (now_s - slice.began_s)
     return [
-        (piece.start + first, piece.start + last, (end_s - start_s) * scale)
+        (slice.start + first, slice.start + last, (end_s - start_s) * scale)
         for (first, start_s), (last, end_s) in itertools.pairwise(marks)
     ]
 
 
-def _fails_round(piece: Slice) -> bool:
-    return bool(piece.failures) and piece.failures[-1][1] is Cause.JOB
+def _fails_round(slice: Slice) -> bool:
+    return bool(slice.failures) and slice.failures[-1][1] is Cause.JOB

@@ -41,7 +41,7 @@ class SharedValues:
                 kept.popitem(last=False)
             return handle
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._kept = OrderedDict()
 
     def _open(self, digest: str, fetch: Callable[[], Payload]) -> Broadcast[Any]:
@@ -52,11 +52,11 @@ class SharedValues:
             _write(fetched[0], folder)
 
         try:
-            hold = self._cache.get(digest, fill)
-            handle: Broadcast[Any] = Broadcast(digest, _map(hold.path))
+            lock = self._cache.get(digest, fill)
+            handle: Broadcast[Any] = Broadcast(digest, _map(lock.path))
         except OSError:  # the disk is full or read-only, so this worker keeps a copy of its own
             return Broadcast(digest, fetched[0] if fetched else fetch())
-        weakref.finalize(handle, hold.close)
+        weakref.finalize(handle, lock.close)
         return handle
 
 

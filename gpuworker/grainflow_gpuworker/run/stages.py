@@ -24,14 +24,14 @@ class Stager:
 
     def __init__(
         self,
-        piece: Slice,
+        slice: Slice,
         device: Device,
         history: Callable[[], History],
         restart_timeout: Callable[[], None],
     ) -> None:
-        self._slice = piece
-        self._job = piece.task.job
-        self._round = piece.task.batch.round
+        self._slice = slice
+        self._job = slice.batch.job
+        self._round = slice.batch.message.round
         self._device = device
         self._history = history
         self._restart_timeout = restart_timeout
@@ -160,10 +160,10 @@ def unpack_snapshot(part: Buffer, device: Device) -> tuple[str, list[Any]]:
     return kind, grains
 
 
-def take_from_snapshot(piece: Slice, index: int, device: Device) -> Any:
-    if piece.block is None or piece.task.history is None:
+def take_from_snapshot(slice: Slice, index: int, device: Device) -> Any:
+    if slice.block is None or slice.batch.history is None:
         raise WorkerLost(f"the state of grain {index} was lost, and rebuilding it failed in an earlier round")
-    first, _, block = piece.block
+    first, _, block = slice.block
     # Each is taken out, so that one that has to be rebuilt twice starts from the snapshot both times.
     saved: dict[int, Any] = block.value or {}
     if (grain := saved.pop(index, None)) is None:

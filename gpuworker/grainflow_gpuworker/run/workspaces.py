@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from grainflow_gpuworker.host.cache import Cache, Hold
+from grainflow_gpuworker.host.cache import Cache, FolderLock
 from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_gpuworker.run.modules import Finder, Namespace
@@ -96,7 +96,7 @@ class Workspaces:
         for each in list(self._latest) if client is None else [client]:
             self._latest.pop(each, None)
 
-    def rest(self) -> None:
+    def leave(self) -> None:
         """Call when idle, so that what was forgotten can be collected."""
         self.job = None
         self._install(None)
@@ -104,9 +104,9 @@ class Workspaces:
 
     def make_room(self) -> None:
         for workspace in list(self._all):
-            workspace.shared.let_go()
+            workspace.shared.release()
 
-    def lay_out_uploads(self, job: LoadedJob) -> None:
+    def copy_uploads(self, job: LoadedJob) -> None:
         """Make a working folder, and go there. It holds copies, so that what a grain writes reaches no other client."""
         if not (uploads := job.spec.environment.uploads) or job.folder:
             return
@@ -121,7 +121,7 @@ class Workspaces:
         job.folder = job.holds[0].path
         os.chdir(job.folder)
 
-    def _files(self, job: LoadedJob, digest: str) -> Hold:
+    def _files(self, job: LoadedJob, digest: str) -> FolderLock:
         return self._cache.get(
             digest, lambda folder: archives.extract(self._fetcher.fetch(job.handle, digest)[1], folder)
         )

@@ -32,8 +32,8 @@ _FIRST_BACKOFF_S = 0.02
 _LONGEST_BACKOFF_S = 0.5
 _WATCH_S = 0.02
 _FAILURES_BEFORE_DIAGNOSIS = 2
-_BREAKDOWNS_BEFORE_VERDICT = 3
-_BREAKDOWN_MEMORY_S = 60.0
+_PROTOCOL_ERRORS_BEFORE_REFUSAL = 3
+_PROTOCOL_ERROR_WINDOW_S = 60.0
 
 
 def new_id() -> int:
@@ -51,7 +51,7 @@ def numpy_version() -> str:
     return ""
 
 
-class _OtherSilence(Exception):
+class _SilenceChanged(Exception):
     """A socket's heartbeats are fixed as it connects, so it takes a new one to follow the broker's setting."""
 
 
@@ -99,7 +99,7 @@ class Dialer:
         self._backoff_s = _FIRST_BACKOFF_S
         self._handshake_failures = 0
         self._last_diagnosis = ""
-        self._breakdowns_s: list[float] = []
+        self._protocol_errors_s: list[float] = []
         self._dial()
 
     def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
@@ -122,7 +122,7 @@ class Dialer:
         socket, monitor = self._open
         try:
             happened = self._exchange(socket)
-        except _OtherSilence:
+        except _SilenceChanged:
             self.start_afresh()
             self.serve()
             return True
@@ -130,7 +130,7 @@ class Dialer:
             self._refuse(error)
             return True
         except ProtocolError as error:
-            self._broke_down(error)
+            self._on_protocol_error(error)
             return True
         except zmq.Again:  # libzmq has given this socket up, as it does after some failed handshakes
             self._hung_up(_HANDSHAKE_FAILED)
@@ -166,7 +166,7 @@ class Dialer:
             self._handshake_failures, self._last_diagnosis = 0, ""
             if message.silence_s != self.silence_s:
                 self.silence_s = message.silence_s
-                raise _OtherSilence
+                raise _SilenceChanged
             self.is_up = True
             self._listener.on_welcome(message)
         elif isinstance(message, Goodbye):
@@ -200,15 +200,17 @@ class Dialer:
             self.start_afresh(self._backoff_s)
             self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
 
-    def _broke_down(self, error: ProtocolError) -> None:
+    def _on_protocol_error(self, error: ProtocolError) -> None:
         """A fresh link usually cures it: the broker may only have heard late from an older link of ours."""
         now_s = time.monotonic()
-        self._breakdowns_s = [then_s for then_s in self._breakdowns_s if now_s - then_s < _BREAKDOWN_MEMORY_S]
-        self._breakdowns_s.append(now_s)
-        if len(self._breakdowns_s) < _BREAKDOWNS_BEFORE_VERDICT:
+        self._protocol_errors_s = [
+            then_s for then_s in self._protocol_errors_s if now_s - then_s < _PROTOCOL_ERROR_WINDOW_S
+        ]
+        self._protocol_errors_s.append(now_s)
+        if len(self._protocol_errors_s) < _PROTOCOL_ERRORS_BEFORE_REFUSAL:
             self.start_afresh(_REDIAL_S)
         else:
-            self._breakdowns_s.clear()
+            self._protocol_errors_s.clear()
             self._refuse(error)
 
     def _refuse(self, error: GrainflowError) -> None:

@@ -17,10 +17,10 @@ import zmq
 from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.dialer import Dialer
 
-KEEPER_TICK_S = 0.02
+BACKGROUND_TICK_S = 0.02
 _IDLE_TICK_S = 0.25
-_ALERT_S = 1.0
-_ALERT_BESIDE_LEADER_S = 0.05
+_FAST_TICKS_S = 1.0
+_FAST_TICKS_BESIDE_LEADER_S = 0.05
 
 
 class _Sleeper:
@@ -70,27 +70,25 @@ class _Sleeper:
 class Pump:
     """Hold `lock` for every call, and for every use of the dialer or of what its listener touches."""
 
-    def __init__(
-        self, dialer: Dialer, on_keeper: Callable[[], bool], on_fault: Callable[[BaseException], None]
-    ) -> None:
+    def __init__(self, dialer: Dialer, on_tick: Callable[[], bool], on_fault: Callable[[BaseException], None]) -> None:
         """`on_keeper` runs at each of the keeper's ticks, and says whether work is under way.
 
         `on_fault` gets whatever that or serving the link raises: a message may have been lost with it.
         """
         self.lock = threading.Lock()
-        self.keeper_tick_s = KEEPER_TICK_S
+        self.background_tick_s = BACKGROUND_TICK_S
         self.on_change: list[Callable[[], object]] = []
         self._dialer = dialer
-        self._on_keeper = on_keeper
+        self._on_tick = on_tick
         self._on_fault = on_fault
         self._followers: dict[threading.Condition, Callable[[], bool]] = {}  # with what each waits for
         self._leader = _Sleeper()
-        self._keeper = _Sleeper()
-        self._keeper_is_dozing = False
-        self._roused = False
-        self._attended = False
+        self._background = _Sleeper()
+        self._is_idling = False
+        self._has_work = False
+        self._was_served = False
         self._closed = False
-        self._thread = threading.Thread(target=self._keep, name="grainflow-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run_background, name="grainflow-background", daemon=True)
 
     def start(self) -> int | None:
         """Returns the id of the keeper's thread."""
@@ -99,7 +97,7 @@ class Pump:
 
     def serve(self, *, will_return: bool = True, in_haste: bool = False) -> bool:
         """Serve the link once. `will_return` tells the keeper that it need not."""
-        self._attended |= will_return
+        self._was_served |= will_return
         try:
             happened = self._dialer.serve(in_haste=in_haste)
         except BaseException as error:
@@ -108,12 +106,12 @@ class Pump:
         if happened:
             self.announce()
             if not self._dialer.is_up:
-                self._keeper.wake()  # its descriptors may be gone
+                self._background.wake()  # its descriptors may be gone
         return happened
 
-    def has_news(self) -> bool:
+    def has_input(self) -> bool:
         """Whether to `serve`. This alone needs no lock, and it tells the keeper that the caller will ask again soon."""
-        self._attended = True
+        self._was_served = True
         return bool(sockets.watcher(self._dialer.descriptors)(0))
 
     def announce(self) -> None:
@@ -161,7 +159,7 @@ class Pump:
         # Serving always ends by rearming the descriptor, so with nothing to send there is no need to look first.
         if not (dialer.is_up and dialer.is_flushed) and self.serve():
             return
-        timeout_s = min(timeout_s, _IDLE_TICK_S if dialer.is_up else KEEPER_TICK_S)
+        timeout_s = min(timeout_s, _IDLE_TICK_S if dialer.is_up else BACKGROUND_TICK_S)
         if self._leader.is_asleep:
             self._follow(_always, timeout_s)
             return
@@ -178,51 +176,51 @@ class Pump:
 
     def rouse_keeper(self) -> None:
         """Work has begun that may leave the link unattended."""
-        self._roused = True
-        if self._keeper_is_dozing:
-            self._keeper.wake()
+        self._has_work = True
+        if self._is_idling:
+            self._background.wake()
 
     def hand_over(self) -> None:
         """The caller will be away for long, so the keeper should watch the link from now on."""
-        self._attended = False
-        self._keeper.wake()
+        self._was_served = False
+        self._background.wake()
 
     def close(self, linger_s: float = 0.0) -> None:
         """Call without the lock."""
         with self.lock:
             self._closed = True
-            self._keeper.wake()
+            self._background.wake()
             self._dialer.close(linger_s)
             self.announce()
         if self._thread.is_alive():
             self._thread.join()
-        self._keeper.close()
+        self._background.close()
         with self.lock:
             while self._leader.is_asleep:
                 self._follow(_always, None)
             self._leader.close()
 
-    def _keep(self) -> None:
+    def _run_background(self) -> None:
         active_s = time.monotonic()
         with self.lock:
             while not self._closed:
-                unattended = not (self._attended or self._leader.is_asleep)
-                self._attended = False
-                if unattended:
+                is_unserved = not (self._was_served or self._leader.is_asleep)
+                self._was_served = False
+                if is_unserved:
                     self.serve(will_return=False)
                 try:
-                    self._roused |= self._on_keeper()
+                    self._has_work |= self._on_tick()
                 except BaseException as error:
                     self._on_fault(error)
                 if not self._dialer.is_flushed:
                     self.serve(will_return=False)
-                if self._roused:
-                    self._roused, active_s = False, time.monotonic()
+                if self._has_work:
+                    self._has_work, active_s = False, time.monotonic()
                 # It stays alert for a while after work, so that the next call need not wake it.
-                alert_s = _ALERT_BESIDE_LEADER_S if self._leader.is_asleep else _ALERT_S
-                self._keeper_is_dozing = self._dialer.is_up and time.monotonic() - active_s > alert_s
-                tick_s = _IDLE_TICK_S if self._keeper_is_dozing else self.keeper_tick_s
-                self._keeper.sleep(self.lock, self._dialer.descriptors if unattended else (), tick_s)
+                fast_s = _FAST_TICKS_BESIDE_LEADER_S if self._leader.is_asleep else _FAST_TICKS_S
+                self._is_idling = self._dialer.is_up and time.monotonic() - active_s > fast_s
+                tick_s = _IDLE_TICK_S if self._is_idling else self.background_tick_s
+                self._background.sleep(self.lock, self._dialer.descriptors if is_unserved else (), tick_s)
 
 
 def _always() -> bool:

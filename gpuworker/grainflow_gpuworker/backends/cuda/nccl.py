@@ -22,7 +22,7 @@ _TYPES |= {"f2": "FLOAT16", "f4": "FLOAT32", "f8": "FLOAT64"}
 _HALVES = {"c8": "f4", "c16": "f8"}
 
 
-class Fate(Protocol):
+class GangStatus(Protocol):
     def check(self) -> None:
         """Raises once the gang has failed or ended."""
 
@@ -53,7 +53,7 @@ class Nccl:
     def new_id(self) -> bytes:
         return bytes(self._nccl.get_unique_id())
 
-    def start(self, size: int, rank: int, shared_id: bytes, gang: Fate) -> None:
+    def start(self, size: int, rank: int, shared_id: bytes, gang: GangStatus) -> None:
         self._gang = gang
         started: Future[Any] = Future()
         arguments = size, rank, shared_id, started

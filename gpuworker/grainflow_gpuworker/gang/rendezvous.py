@@ -30,7 +30,7 @@ from grainflow_protocol.wire.keys import Keys
 CONNECT_S = 1.5  # for TCP's handshake, which the kernel answers however busy its host is
 HEAD_START_S = 0.1  # of the lower rank, so that most pairs make one connection
 ANSWER_S = 10.0  # for a listener that has accepted
-VERDICT_S = 120.0
+GIVE_UP_S = 120.0
 
 _ZAP_ENFORCE_DOMAIN = 93  # once the handler has gone, everyone is refused
 _DIAL_FAILED = int(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
@@ -44,12 +44,12 @@ class Card(msgspec.Struct, array_like=True):
     architecture: str
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, links: Links, broker_address: str, keys: Keys | None, listen: str, advertise: str | None):
         self._links, self._socket, self._keys = links, links.socket, keys
         self.card = Card(os.urandom(16).hex().encode(), "", "", addresses.machine(), platform.machine())
-        self._doorman = links.context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        self._authenticator = links.context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket.zap_domain = b"grainflow"
         self._socket.setsockopt(_ZAP_ENFORCE_DOMAIN, 1)
         self._socket.backlog = 1024
@@ -106,7 +106,7 @@ class Meeting:
                     raise
         return host_and_port(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))[1]
 
-    def hold(self, cards: Sequence[Card], relay_all: bool) -> None:
+    def connect(self, cards: Sequence[Card], relay_all: bool) -> None:
         """Returns when every pair with this rank has chosen. `links.identities` then has the direct links."""
         links = self._links
         self._cards = cards
@@ -118,21 +118,21 @@ class Meeting:
         finally:
             self._socket.disable_monitor()
             monitor.close()
-            self._doorman.close(linger=0)
+            self._authenticator.close(linger=0)
         links.inbox.extendleft(reversed(self._early))
         self._early.clear()
 
     def _run(self, monitor: sockets.Socket) -> None:
         links, began_s = self._links, time.monotonic()
-        watched = [(socket, sockets.READABLE) for socket in (self._socket, self._doorman, monitor)]
+        watched = [(socket, sockets.READABLE) for socket in (self._socket, self._authenticator, monitor)]
         while self._undecided:
             links.check()
             waited_s = time.monotonic() - began_s
             for peer in sorted(self._undialled & self._undecided):
                 if peer > links.rank or waited_s > HEAD_START_S or not self._can_dial(self.card, self._cards[peer]):
                     self._dial(peer)
-            while sockets.is_readable(self._doorman):
-                self._answer_knock()
+            while sockets.is_readable(self._authenticator):
+                self._authenticate()
             while sockets.is_readable(monitor):
                 address = monitor.recv_multipart()[1].decode()
                 for peer in [peer for peer, dialled in self._dialled.items() if dialled == address]:
@@ -140,11 +140,11 @@ class Meeting:
             while self._undecided and sockets.is_readable(self._socket):
                 self._read()
             while self._undecided and links.inbox:
-                self._hear(None, links.inbox.popleft())
+                self._handle(None, links.inbox.popleft())
             for peer in sorted(self._undecided):
                 if peer > links.rank and (waited_s > ANSWER_S or peer in self._unreached & self._unreached_by):
                     self._choose(peer, None)
-            if self._undecided and waited_s > VERDICT_S:
+            if self._undecided and waited_s > GIVE_UP_S:
                 links.fail(CommError(f"rank {links.rank} heard nothing from rank {min(self._undecided)} as they met"))
             if self._undecided:
                 zmq.zmq_poll(watched, int(HEAD_START_S * 1000))
@@ -186,19 +186,19 @@ class Meeting:
         if peer < self._links.rank and peer in self._undecided:
             self._links.post(peer, frames.head(frames.UNREACHED))
 
-    def _answer_knock(self) -> None:
-        version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+    def _authenticate(self) -> None:
+        version, request, _, _, _, mechanism, *credentials = self._authenticator.recv_multipart()
         wanted = (b"CURVE", z85.decode(self._keys.peer_public)) if self._keys else (b"PLAIN", self.card.secret)
         admitted = mechanism == wanted[0] and hmac.compare_digest(credentials[-1], wanted[1])
-        self._doorman.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        self._authenticator.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
 
     def _read(self) -> None:
         links, socket = self._links, self._socket
         identity, head = socket.recv(), socket.recv()
         if identity in self._heard:
-            self._hear(identity, (self._heard[identity], head, socket.recv(copy=False) if socket.rcvmore else None))
+            self._handle(identity, (self._heard[identity], head, socket.recv(copy=False) if socket.rcvmore else None))
             return
-        links.pass_over(identity)
+        links.skip(identity)
         if not hmac.compare_digest(head[HEAD_BYTES:], self.card.secret):
             return
         if (peer := HEAD.unpack_from(head)[2]) in self._undecided:
@@ -208,7 +208,7 @@ class Meeting:
             elif identity != b"dialled %d" % peer:
                 self._greet(peer, identity)
 
-    def _hear(self, identity: bytes | None, frame: Frame) -> None:
+    def _handle(self, identity: bytes | None, frame: Frame) -> None:
         peer, kind = frame[0], frame[1][0]
         if kind == frames.CHOSEN:
             self._settle(peer, identity)

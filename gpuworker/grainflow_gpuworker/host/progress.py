@@ -16,8 +16,8 @@ from grainflow_protocol.wire.messages import Suspect
 JOB, INDEX, COUNT, DEADLINE_NS = range(4)
 _FIELDS = 4
 RESULT_THREAD = limits.LANES  # it has the fields of a lane, after theirs
-_PULSE = (RESULT_THREAD + 1) * _FIELDS
-_SIZE = (_PULSE + 1) * 8
+_HEARTBEAT = (RESULT_THREAD + 1) * _FIELDS
+_SIZE = (_HEARTBEAT + 1) * 8
 
 
 def new_descriptor() -> int:
@@ -32,18 +32,18 @@ def new_descriptor() -> int:
     return descriptor
 
 
-class Page:
+class ProgressPage:
     def __init__(self, descriptor: int) -> None:
         self._numbers = memoryview(mmap.mmap(descriptor, _SIZE)).cast("q")
 
     @property
-    def pulse(self) -> int:
+    def heartbeat(self) -> int:
         """Counts up several times a second, unless a grain holds the GIL."""
-        return self._numbers[_PULSE]
+        return self._numbers[_HEARTBEAT]
 
-    @pulse.setter
-    def pulse(self, count: int) -> None:
-        self._numbers[_PULSE] = count
+    @heartbeat.setter
+    def heartbeat(self, count: int) -> None:
+        self._numbers[_HEARTBEAT] = count
 
     def lane(self, number: int) -> Any:
         return self._numbers[number * _FIELDS : (number + 1) * _FIELDS]
@@ -51,7 +51,7 @@ class Page:
     def running(self) -> list[tuple[Suspect, int]]:
         """What each busy lane is in, with its deadline (0 for none) on the monotonic clock."""
         found = []
-        for number, job in enumerate(self._numbers[JOB:_PULSE:_FIELDS].tolist()):
+        for number, job in enumerate(self._numbers[JOB:_HEARTBEAT:_FIELDS].tolist()):
             if job:
                 # A lane writes its next deadline before its next index, so read them the other way round.
                 lane = self.lane(number)

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     on_device: bool
 
 
-class Parcel:
+class EncodedValue:
     """A value that goes in chunks. It may still be the caller's own memory, until `keep`."""
 
     __slots__ = ("array", "label", "parts", "size")
@@ -51,7 +51,7 @@ class Packer:
         self._plans: dict[object, tuple[bytes, Any, int, bool]] = {}
         self._layouts: dict[bytes, Layout] = {}
 
-    def pack(self, value: Any) -> Flat | Parcel:
+    def pack(self, value: Any) -> Flat | EncodedValue:
         if type(value) is np.ndarray:
             key = value.dtype, value.shape, value.strides, False
             label, order, size, is_plain = self._plans.get(key) or self._plan(value, False)
@@ -62,7 +62,7 @@ class Packer:
         elif values.is_device_array(value) and self.staging is not None:
             label = (self._plans.get((value.dtype, value.shape, value.strides, True)) or self._plan(value, True))[0]
             if label and value.nbytes > INLINE_BYTES:
-                return Parcel(label, value.nbytes, (), value)
+                return EncodedValue(label, value.nbytes, (), value)
             if label:
                 return label, b"".join(piece for _, piece in self.staging.read(value, INLINE_BYTES)), value.nbytes
         elif values.is_atom(value):
@@ -84,7 +84,7 @@ class Packer:
         self._plans[dtype, array.shape, array.strides, on_device] = plan
         return plan
 
-    def _pickle(self, value: Any) -> Flat | Parcel:
+    def _pickle(self, value: Any) -> Flat | EncodedValue:
         try:
             dump = payloads.Dump(value, device=self.backend)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
@@ -99,25 +99,25 @@ class Packer:
         placed += [(start, part) for start, part in zip(_starts(sizes), parts, strict=True) if len(part)]  # type: ignore[misc]
         size = placed[-1][0] + len(placed[-1][1])
         if size > INLINE_BYTES:
-            return Parcel(PARTS, size, placed)
+            return EncodedValue(PARTS, size, placed)
         data = bytearray(size)
         for start, part in placed:
             data[start : start + len(part)] = part
         return PARTS, data, size
 
-    def pieces(self, parcel: Parcel, step: int) -> Iterator[tuple[int, Bytes]]:
-        if parcel.array is not None:
+    def pieces(self, encoded: EncodedValue, step: int) -> Iterator[tuple[int, Bytes]]:
+        if encoded.array is not None:
             assert self.staging is not None
-            yield from self.staging.read(parcel.array, step)
-        for start, part in parcel.parts:
+            yield from self.staging.read(encoded.array, step)
+        for start, part in encoded.parts:
             view = memoryview(part)
             for at in range(0, len(view), step):
                 yield start + at, view[at : at + step]
 
-    def keep(self, parcel: Parcel, step: int) -> None:
+    def keep(self, encoded: EncodedValue, step: int) -> None:
         """Give the parcel a copy of its own, on the host."""
-        parcel.parts = [(start, bytes(piece)) for start, piece in self.pieces(parcel, step)]
-        parcel.array = None
+        encoded.parts = [(start, bytes(piece)) for start, piece in self.pieces(encoded, step)]
+        encoded.array = None
 
     def layout(self, label: bytes) -> Layout:
         if (layout := self._layouts.get(label)) is None:
