@@ -17,7 +17,7 @@ class Lane:
         self.slice = slice
         self._worker = worker
         self._job = job = slice.batch.job
-        self._round = slice.batch.message.round
+        self._round = slice.batch.round
         self._work = worker.world.works[job.program.function]
         self._argument = slice.batch.arguments.get(payloads.load)[0][0] if slice.batch.arguments else 0
         if job.program.items is not None or slice.block is None or self._round.base:

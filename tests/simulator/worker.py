@@ -15,6 +15,10 @@ from simulator.ranks import Rank
 _ORPHAN_S = 1.0
 
 
+def _ignore(job):
+    pass
+
+
 class Worker:
     def __init__(self, host):
         self.host = host
@@ -29,7 +33,7 @@ class Worker:
         self._fair_share = FairShare()
         self._reporter = Reporter(self._fair_share, self.backend, self.dialer.send)
         self._lanes = {}
-        self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware)
+        self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware, _ignore)
         self.jobs = self._inbox.jobs
         self._is_alive, self._is_ticking = True, False
         self._wakes_at_s = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
 from grainflow_gpuworker.run.lanes import SLICE_S
 from grainflow_protocol.wire import limits
@@ -17,6 +19,12 @@ _FIRST_ALONE_S = 1.0  # besides compiling. A long first grain must not keep the 
 _WORTH_OVERLAP_S = 0.001
 
 
+class _Account:
+    def __init__(self) -> None:
+        self.charged_s = 0.0  # the job's time on the device, divided by its weight
+        self.throttled_until_s = 0.0  # a job with a limit may not run before this time
+
+
 class FairShare:
     def __init__(self, *, is_gpu: bool = False) -> None:
         self._is_gpu = is_gpu
@@ -25,7 +33,9 @@ class FairShare:
         self.loading: LoadedJob | None = None
         self.is_paused = False
         self.throttle_ends_s: float | None = None  # if `next_task` found only jobs that are at their limit
-        self._active: dict[LoadedJob, None] = {}  # have, or lately had, grains to run
+        self._accounts: dict[LoadedJob, _Account] = {}
+        self._running_account = _Account()  # kept apart, since a closed job's last slices are still charged
+        self._active: dict[LoadedJob, _Account] = {}  # have, or lately had, grains to run
         self._turn: LoadedJob | None = None
         self._turn_ends_s = 0.0
         self._clock_s = 0.0
@@ -34,22 +44,23 @@ class FairShare:
 
     def wake(self, job: LoadedJob, now_s: float) -> None:
         """Call before giving it a task. Time spent idle earns nothing, and time spent alone is not held against it."""
+        account = self._accounts.get(job) or self._accounts.setdefault(job, _Account())
         if job.limit < 1 and not job.batches:
-            job.throttled_until_s = (
-                max(job.throttled_until_s, now_s - _PAUSE_CREDIT_S) if job.throttled_until_s else now_s
-            )
+            until_s = account.throttled_until_s
+            account.throttled_until_s = max(until_s, now_s - _PAUSE_CREDIT_S) if until_s else now_s
         if job not in self._active:
             start_s = self._virtual_s
-            for other in self._active:
+            for other, theirs in self._active.items():
                 if other.batches:  # it waits for at most one turn of a job that is owed more
-                    start_s = min(start_s, other.charged_s + SLICE_S / other.weight)
-            job.charged_s = max(job.charged_s, start_s)
-            self._active[job] = None
+                    start_s = min(start_s, theirs.charged_s + SLICE_S / other.weight)
+            account.charged_s = max(account.charged_s, start_s)
+            self._active[job] = account
         for slice in self.running:
             if slice.long_s and slice.batch.job is not job:
                 slice.long_s = SLICE_S
 
     def forget(self, job: LoadedJob) -> None:
+        self._accounts.pop(job, None)
         self._active.pop(job, None)
         if self._turn is job or len(self._active) == 1:  # a job that is left alone must be weighed again
             self._turn = None
@@ -58,11 +69,11 @@ class FairShare:
         """Share out the time since the last call. Lanes overlap, so their own times would add up to more."""
         if self.running:
             elapsed_s = now_s - self._clock_s
-            job = self.running[0].batch.job
-            job.charged_s += elapsed_s / job.weight
+            job, account = self.running[0].batch.job, self._running_account
+            account.charged_s += elapsed_s / job.weight
             self._virtual_s += elapsed_s / self._weights
             if job.limit < 1:
-                job.throttled_until_s += elapsed_s / job.limit
+                account.throttled_until_s += elapsed_s / job.limit
             # One lane's slices overlap only on the host: the device runs the oldest.
             sharing = self.running if job.lanes > 1 else self.running[:1]
             for slice in sharing:
@@ -92,11 +103,7 @@ class FairShare:
         if not self.running:
             return batch
         first = self.running[0]
-        if (
-            first.batch.message.isolated
-            or first.batch.message.round != batch.message.round
-            or self._runs_alone(first, now_s)
-        ):
+        if first.batch.message.isolated or first.batch.round != batch.round or self._runs_alone(first, now_s):
             return None
         return batch
 
@@ -109,24 +116,29 @@ class FairShare:
     def _choose(self, now_s: float) -> LoadedJob | None:
         """Of the jobs that can run, the one that is furthest behind its share."""
         self.charge(now_s)
-        best, weights = None, 0.0
-        for job in list(self._active):
+        best, least_s, weights = None, math.inf, 0.0
+        for job, account in list(self._active.items()):
             if not job.batches:
                 del self._active[job]
-            elif job.throttled_until_s > now_s:
-                job.charged_s = max(job.charged_s, self._virtual_s)  # what its limit denies it is not owed later
+            elif account.throttled_until_s > now_s:
+                account.charged_s = max(
+                    account.charged_s, self._virtual_s
+                )  # what its limit denies it is not owed later
                 if job.next_batch() is not None:
-                    self.throttle_ends_s = min(job.throttled_until_s, self.throttle_ends_s or job.throttled_until_s)
+                    self.throttle_ends_s = min(
+                        account.throttled_until_s, self.throttle_ends_s or account.throttled_until_s
+                    )
             else:
                 weights += job.weight
-                if (best is None or job.charged_s < best.charged_s) and job.next_batch() is not None:
-                    best = job
+                if account.charged_s < least_s and job.next_batch() is not None:
+                    best, least_s = job, account.charged_s
         if best is not None:
             self._weights = weights
-            if best.charged_s > self._virtual_s or weights == best.weight:
-                self._virtual_s = best.charged_s
+            if least_s > self._virtual_s or weights == best.weight:
+                self._virtual_s = least_s
             if best.limit < 1:
-                best.throttled_until_s = max(best.throttled_until_s, now_s - _WAIT_CREDIT_S)
+                account = self._active[best]
+                account.throttled_until_s = max(account.throttled_until_s, now_s - _WAIT_CREDIT_S)
         return best
 
     def _long_s(self, job: LoadedJob) -> float:
@@ -139,7 +151,7 @@ class FairShare:
 
     def _slice_grains(self, batch: ActiveBatch, seconds: float) -> int:
         job, count = batch.job, 1
-        if batch.message.round.collect:
+        if batch.round.collect:
             count = _COLLECTED_AT_ONCE
         elif job.pace_s:
             count = int(min(seconds / job.pace_s, _SLICE_RESULT_BYTES / (job.result_bytes + 1)))
@@ -181,13 +193,14 @@ class FairShare:
         slice.long_s = long_s and max(min(long_s, 1.5 * job.pace_s * (stop - start)), 1.5 * SLICE_S)
         slice.may_overlap = self._is_gpu and self._may_overlap(batch, stop - start)
         self.running.append(slice)
+        self._running_account = self._accounts[job]
         return slice
 
     def end(self, slice: Slice, now_s: float) -> None:
         self.charge(now_s)
         self.running.remove(slice)
         slice.batch.slices -= 1
-        if (function := slice.batch.job.spec.function) not in self._warm and not slice.batch.message.round.collect:
+        if (function := slice.batch.job.spec.function) not in self._warm and not slice.batch.round.collect:
             self._warm[function] = None
             if len(self._warm) > limits.REMEMBERED_FUNCTIONS:
                 del self._warm[next(iter(self._warm))]

@@ -21,16 +21,17 @@ class Inbox:
         reporter: Reporter,
         send: Callable[[m.Message, Payload], None],
         hardware: m.Hardware,
+        on_freed: Callable[[LoadedJob], None],
     ) -> None:
         self.jobs: dict[int, LoadedJob] = {}
         self.closing: list[LoadedJob] = []  # closed, with a grain still running
-        self.freed_count = 0
         self.is_draining = False
         self._backend = backend
         self._fair_share = fair_share
         self._reporter = reporter
         self._send = send
         self._hardware = hardware
+        self._on_freed = on_freed
 
     def receive(self, message: m.JobMessage, payload: Payload, now_s: float) -> None:
         if (job := self.jobs.get(message.job)) is None:
@@ -89,7 +90,7 @@ class Inbox:
             if job.confirms_close:
                 self._send(m.Close(job.handle), NO_PAYLOAD)
             job.free()
-            self.freed_count += 1
+            self._on_freed(job)
         if busy_with is None:
             self._backend.state = None
 

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grainflow_gpuworker.run.folding import HeldFold
 from grainflow_protocol.grain import Grain
 from grainflow_protocol.program import Program
-from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Buffer, Payload
 from grainflow_protocol.wire.messages import Batch, BlobKind, Cause, JobSpec, State, Times
 from grainflow_protocol.wire.spans import Blocks, Span, Spans
-
-if TYPE_CHECKING:
-    from grainflow_gpuworker.host.cache import FolderLock
-    from grainflow_gpuworker.run.workspaces import Workspace
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -37,6 +32,9 @@ class Packed:
         return value
 
 
+ItemBlock = tuple[int, int, Packed]
+
+
 class LoadedJob:
     def __init__(self, handle: int, spec: JobSpec, lanes: int) -> None:
         self.handle = handle
@@ -46,17 +44,10 @@ class LoadedJob:
         self.is_staged = spec.state is not State.NONE
         self.is_closed = False
         self.confirms_close = True
-        self.workspace: Workspace | None = None
-        self.folder = ""  # where its uploads are
-        self.holds: list[FolderLock] = []
-        self.lines_left = float(limits.OUTPUT_LINES_AT_ONCE)
-        self.printed_s = self.warn_at_s = 0.0
         self.stopped_serial = -1
         self.weight, self.limit = (
             (1.0, 1.0) if spec.requirements is None else (spec.requirements.weight, spec.requirements.limit)
         )
-        self.charged_s = 0.0  # its time on the device, over its weight
-        self.throttled_until_s = 0.0  # by when its limit will have paid for the time that it has had
 
         self.blobs: dict[BlobKind, Packed] = {}
         self.blocks: Blocks[Packed] = Blocks()
@@ -79,8 +70,7 @@ class LoadedJob:
     def free(self) -> None:
         """Let go at once, rather than when the collector finds the cycle through its tasks."""
         self.batches, self.grains, self.blobs, self.blocks = [], {}, {}, Blocks()
-        self.program = self.state = self.fold = self.workspace = None
-        self.holds = []
+        self.program = self.state = self.fold = None
 
     def next_batch(self) -> ActiveBatch | None:
         for batch in self.batches:
@@ -95,6 +85,7 @@ class ActiveBatch:
     def __init__(self, job: LoadedJob, message: Batch, now_s: float) -> None:
         self.job = job
         self.message = message
+        self.id, self.round = message.batch, message.round
         self.arrived_s = self.reported_s = now_s
         self.todo = Spans(((message.start, message.stop),))
         self.slices = 0  # running now
@@ -121,22 +112,20 @@ class ActiveBatch:
     def grain_s(self) -> float:
         """How long its next grain should take, or 0 if nobody knows."""
         message = self.message
-        if message.round.collect:
+        if self.round.collect:
             return 0.0
         each_s = max(self.job.pace_s, message.expected_s * self.job.lanes / (message.stop - message.start))
         return each_s * (self.job.spec.group or 1)
 
     @property
     def is_wanted(self) -> bool:
-        return not self.job.is_closed and self.message.round.serial > self.job.stopped_serial
+        return not self.job.is_closed and self.round.serial > self.job.stopped_serial
 
 
 class Slice:
     """Consecutive grains of a task that one lane runs without taking the lock."""
 
-    def __init__(
-        self, batch: ActiveBatch, start: int, stop: int, block: tuple[int, int, Packed] | None, now_s: float
-    ) -> None:
+    def __init__(self, batch: ActiveBatch, start: int, stop: int, block: ItemBlock | None, now_s: float) -> None:
         self.batch = batch
         self.start = start
         self.stop = stop
@@ -158,7 +147,7 @@ class Slice:
         self.sent = 0  # results that have been taken for pickling, by the lane or by the keeper
         self.accounted = 0  # and of those, the ones that are in a report
         self.is_building = self.is_compiling = False
-        self.round = batch.message.round.number  # as the random streams see it
+        self.round = batch.round.number  # as the random streams see it
 
         self.partial: Any = None  # its leaves, folded
         self.init_s = self.compile_s = 0.0

@@ -161,7 +161,7 @@ class Runner:
         slice.source = None
         if slice.transfer_s and job.lanes == 1:
             slice.overlappable_s = max(min(slice.transfer_s, slice.device_s - slice.transfer_s), 0.0)
-        if not job.spec.reduces or slice.batch.message.round.collect:
+        if not job.spec.reduces or slice.batch.round.collect:
             self.lane.start_timing()
             self.pack_results(slice, len(slice.results))
             if self.lane.is_downloading:
@@ -212,7 +212,7 @@ class Runner:
         function = job.program.function
         if job.is_staged:
             function = Stager(slice, self._backend, lambda: self._history(slice), lambda: self._set_deadline(job))
-        if job.program.reduce is not None and not batch.message.round.collect:
+        if job.program.reduce is not None and not batch.round.collect:
             slice.partial = SliceFold(job.program.reduce, spec.reproducible)
         slice.source = iter(items)
         is_tiny = 0 < job.pace_s < _TINY_S and not (batch.message.isolated or spec.timeout_s)
@@ -340,7 +340,7 @@ class Runner:
     def _items(self, slice: Slice) -> Any:
         job = slice.batch.job
         assert job.program is not None
-        if slice.batch.message.round.base:
+        if slice.batch.round.base:
             return range(slice.start, slice.stop)  # the grains of a snapshot have their items
         if job.program.items is not None:
             return job.program.items[slice.start : slice.stop]
@@ -366,7 +366,7 @@ class Runner:
     def _pack(self, slice: Slice, first: int, last: int) -> Exception | None:
         results = slice.results[first:last]
         try:
-            if slice.batch.message.round.snapshot:
+            if slice.batch.round.snapshot:
                 parts: list[Buffer] = [pack_snapshot(results, self._backend)]
             elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
                 parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long

@@ -61,7 +61,6 @@ class Worker:
         self._leave_by_s = settings.leave_by_s
         self._orphans: dict[LoadedJob, float] = {}  # still running a grain, and since when without a link
         self._report_loading_at_s = math.inf
-        self._freed_count = 0
         self._tidy_at_s: float | None = None
         self._background_runner: Runner | None = None
         self._rank: Rank | None = None
@@ -77,7 +76,7 @@ class Worker:
             os.getpid(),
             settings.supervisor,
         )
-        hello.hardware = m.Hardware(
+        hello.hardware = hardware = m.Hardware(
             backend.kind,
             model,
             m.plain_text(slot.uuid),
@@ -97,7 +96,7 @@ class Worker:
         self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
-        self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hello.hardware)
+        self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hardware, self._on_freed)
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._ask_to_leave)
@@ -291,8 +290,6 @@ class Worker:
                 del self._orphans[job]
             elif now_s - since_s > _ORPHAN_S:
                 self._quit("was stopped, since the broker of its grain had gone")
-        if self._freed_count != self._inbox.freed_count:
-            self._freed_count, self._tidy_at_s = self._inbox.freed_count, now_s + _TIDY_AFTER_S
         if self._tidy_at_s is not None and now_s > self._tidy_at_s and not is_busy:
             self._tidy_at_s = None
             self._workspaces.leave()
@@ -300,6 +297,10 @@ class Worker:
             self._backend.release_memory()
             heap.release()
         return is_busy
+
+    def _on_freed(self, job: LoadedJob) -> None:
+        self._workspaces.free(job)
+        self._tidy_at_s = clock() + _TIDY_AFTER_S
 
     def _leave(self) -> None:
         if not self._dialer.is_up:

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
@@ -21,6 +22,14 @@ _LINE_END = re.compile(r"\r\n|[\r\n]")
 _WARN_EVERY_S = 10.0
 
 
+class _Budget:
+    """How many more lines one job may print. It refills at a steady rate."""
+
+    def __init__(self) -> None:
+        self.lines_left = float(limits.OUTPUT_LINES_AT_ONCE)
+        self.printed_s = self.warn_at_s = 0.0
+
+
 class Output:
     """Any thread may write. `send_pending` needs the worker's lock."""
 
@@ -28,6 +37,7 @@ class Output:
         """With `echoes`, everything also goes to the worker's own streams."""
         self.pending: deque[tuple[int, Line]] = deque()
         self._current_job = current_job
+        self._budgets: weakref.WeakKeyDictionary[LoadedJob, _Budget] = weakref.WeakKeyDictionary()
         self._levels: dict[str, int] = {}
         self._handler = _Handler(self, echoes)
         self._streams = _Stream(self, sys.stdout, STDOUT, echoes), _Stream(self, sys.stderr, STDERR, echoes)
@@ -56,14 +66,14 @@ class Output:
         return None if job is None or job.is_closed else job
 
     def add(self, job: LoadedJob, level: int, source: str, text: str) -> None:
-        now_s = time.monotonic()
-        earned = (now_s - job.printed_s) * limits.OUTPUT_LINES_PER_S
-        job.lines_left, job.printed_s = min(job.lines_left + earned, limits.OUTPUT_LINES_AT_ONCE), now_s
-        if job.lines_left >= 1:
-            job.lines_left -= 1
+        now_s, budget = time.monotonic(), self._budgets.get(job) or self._budgets.setdefault(job, _Budget())
+        earned = (now_s - budget.printed_s) * limits.OUTPUT_LINES_PER_S
+        budget.lines_left, budget.printed_s = min(budget.lines_left + earned, limits.OUTPUT_LINES_AT_ONCE), now_s
+        if budget.lines_left >= 1:
+            budget.lines_left -= 1
             self.pending.append((job.handle, (level, _sendable(source), _sendable(text))))
-        elif now_s >= job.warn_at_s:
-            job.warn_at_s = now_s + _WARN_EVERY_S
+        elif now_s >= budget.warn_at_s:
+            budget.warn_at_s = now_s + _WARN_EVERY_S
             notice = f"(output past {limits.OUTPUT_LINES_PER_S} lines a second is being dropped)"
             self.pending.append((job.handle, (STDERR, "", notice)))
 

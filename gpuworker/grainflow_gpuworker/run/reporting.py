@@ -8,7 +8,7 @@ from collections.abc import Callable
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.folding import HeldFold
-from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Packed, Slice
+from grainflow_gpuworker.run.jobs import ActiveBatch, ItemBlock, LoadedJob, Slice
 from grainflow_gpuworker.run.lanes import SLICE_S, Runner
 from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
@@ -52,7 +52,7 @@ class Reporter:
         if (reached := slice.start + done) < slice.stop:
             has_raised = any(index == reached for index, _, _ in slice.failures)
             batch.todo.add(reached + has_raised, slice.stop)
-        if done and not batch.message.round.collect:
+        if done and not batch.round.collect:
             # A slice that overlapped another spent part of its life waiting behind it.
             took_s = slice.busy_s if slice.may_overlap else now_s - slice.began_s
             job.pace_s = max((took_s - slice.init_s - slice.compile_s) / done, 1e-8)
@@ -65,7 +65,7 @@ class Reporter:
         self.report_if_due(batch, now_s)
 
     def _fold(self, slice: Slice, runner: Runner) -> None:
-        job, serial = slice.batch.job, slice.batch.message.round.serial
+        job, serial = slice.batch.job, slice.batch.round.serial
         assert job.program is not None and job.program.reduce is not None
         if job.fold is None or job.fold.serial != serial:
             on_device = job.fold is not None and job.fold.on_device
@@ -106,7 +106,7 @@ class Reporter:
                 batch.parts += parts
                 batch.unsent_bytes += size
                 batch.result_bytes += size
-                if not batch.message.round.collect:
+                if not batch.round.collect:
                     job.result_bytes = size / (stop - start)
         if slice.marks and not one_off_s and spans == [(slice.start, slice.start + done)]:
             batch.ran += _samples(slice, done, busy_s, now_s)
@@ -117,7 +117,7 @@ class Reporter:
             batch.state_bytes = values.estimate_bytes(job.grains.get(spans[0][0]))
         slice.packed, slice.accounted = [], done
 
-    def _release_block(self, slice: Slice, block: tuple[int, int, Packed]) -> None:
+    def _release_block(self, slice: Slice, block: ItemBlock) -> None:
         # The next round loads it afresh, so that what a grain did to its item is not seen again.
         batch = slice.batch
         if not (slice.failures or batch.job.spec.rounds or slice.index >= block[1]):
@@ -127,7 +127,7 @@ class Reporter:
 
     def _report_failures(self, slice: Slice, now_s: float) -> None:
         batch = slice.batch
-        job, serial = batch.job, batch.message.round.serial
+        job, serial = batch.job, batch.round.serial
         final = []
         for index, cause, packed in slice.failures:
             if cause is Cause.OUT_OF_MEMORY and self._make_room(job, index, serial):
@@ -135,7 +135,7 @@ class Reporter:
                     batch.todo.add(index, index + 1)  # before the report, which retires a task with nothing to do
                     continue
                 cause = Cause.CROWDED  # it stopped half way through a step, so the broker must have it rebuilt
-            final.append((Raised(job.handle, batch.message.batch, serial, index, cause), packed))
+            final.append((Raised(job.handle, batch.id, serial, index, cause), packed))
         self.report(batch, now_s)  # earlier results first, as a loop would have given them
         for raised, packed in final:
             self._send(raised, packed)
@@ -158,12 +158,12 @@ class Reporter:
         if cause is Cause.JOB:
             self.fail_round(batch, packed, now_s)
         else:  # the broker knows whether there is a larger device
-            self._send(Raised(batch.job.handle, batch.message.batch, batch.message.round.serial, 0, cause), packed)
+            self._send(Raised(batch.job.handle, batch.id, batch.round.serial, 0, cause), packed)
             self.give_back(batch.job, now_s)
 
     def fail_round(self, batch: ActiveBatch, packed: list[Buffer], now_s: float) -> None:
-        self._send(Raised(batch.job.handle, batch.message.batch, batch.message.round.serial, 0, Cause.JOB), packed)
-        self.stop_round(batch.job, batch.message.round.serial, now_s)
+        self._send(Raised(batch.job.handle, batch.id, batch.round.serial, 0, Cause.JOB), packed)
+        self.stop_round(batch.job, batch.round.serial, now_s)
 
     def stop_round(self, job: LoadedJob, serial: int, now_s: float) -> None:
         job.stopped_serial = max(job.stopped_serial, serial)
@@ -254,7 +254,7 @@ class Reporter:
         self._retire_if_done(batch)
 
     def _send_report(self, batch: ActiveBatch, now_s: float, stuck: bool = False, node_bytes: int = 0) -> None:
-        report = Report(batch.job.handle, batch.message.batch, batch.ran, batch.returned, batch.delivered, batch.times)
+        report = Report(batch.job.handle, batch.id, batch.ran, batch.returned, batch.delivered, batch.times)
         report.age_s, report.stuck = now_s - batch.arrived_s, stuck
         report.value_bytes, report.state_bytes = node_bytes, batch.state_bytes
         report.trace = batch.trace

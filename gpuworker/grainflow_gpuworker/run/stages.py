@@ -31,7 +31,7 @@ class Stager:
     ) -> None:
         self._slice = slice
         self._job = slice.batch.job
-        self._round = slice.batch.message.round
+        self._round = slice.batch.round
         self._device = device
         self._history = history
         self._restart_timeout = restart_timeout

@@ -41,6 +41,8 @@ class Workspaces:
         self._cache = cache
         self._shared_bytes = min(cache.limit_bytes, device_bytes // 4)
         self._latest: dict[int, Workspace] = {}  # by client
+        self._by_job: dict[LoadedJob, Workspace] = {}
+        self._upload_folders: dict[LoadedJob, FolderLock] = {}
         self._all: weakref.WeakSet[Workspace] = weakref.WeakSet()
         self._installed: Workspace | None = None
         self._acting = _Acting()
@@ -52,23 +54,29 @@ class Workspaces:
         payloads.is_set_aside = self._is_set_aside
 
     def of(self, job: LoadedJob) -> Workspace:
-        if job.workspace is None:
+        if job not in self._by_job:
             environment = job.spec.environment
             workspace = self._latest.get(environment.client)
             if workspace is None or not workspace.namespace.admits(environment):
                 workspace = self._latest[environment.client] = Workspace(SharedValues(self._cache, self._shared_bytes))
                 self._all.add(workspace)
             workspace.namespace.versions |= environment.versions
-            job.workspace = workspace
-        return job.workspace
+            self._by_job[job] = workspace
+        return self._by_job[job]
+
+    def free(self, job: LoadedJob) -> None:
+        """Call once a closed job's last grain has ended."""
+        self._by_job.pop(job, None)
+        self._upload_folders.pop(job, None)
 
     def enter(self, job: LoadedJob) -> None:
         """Call when no other job's code is running."""
         if job is not self.job:
             self.job = job
             self._install(self.of(job))
+            uploads = self._upload_folders.get(job)
             with contextlib.suppress(OSError):
-                os.chdir(job.folder or job.spec.environment.folder or self._home)
+                os.chdir(uploads.path if uploads else job.spec.environment.folder or self._home)
 
     def _install(self, workspace: Workspace | None) -> None:
         if workspace is not self._installed:
@@ -108,7 +116,7 @@ class Workspaces:
 
     def copy_uploads(self, job: LoadedJob) -> None:
         """Make a working folder, and go there. It holds copies, so that what a grain writes reaches no other client."""
-        if not (uploads := job.spec.environment.uploads) or job.folder:
+        if not (uploads := job.spec.environment.uploads) or job in self._upload_folders:
             return
 
         def copy(folder: str) -> None:
@@ -117,9 +125,8 @@ class Workspaces:
                     shutil.copytree(source.path, os.path.dirname(archives.inside(folder, name)), dirs_exist_ok=True)
 
         key = repr((job.spec.environment.client, uploads)).encode()
-        job.holds = [self._cache.get(broadcast.digest_of([key]), copy)]
-        job.folder = job.holds[0].path
-        os.chdir(job.folder)
+        folder = self._upload_folders[job] = self._cache.get(broadcast.digest_of([key]), copy)
+        os.chdir(folder.path)
 
     def _files(self, job: LoadedJob, digest: str) -> FolderLock:
         return self._cache.get(
@@ -128,9 +135,9 @@ class Workspaces:
 
     def _namespace_with(self, name: str, may_fetch: bool) -> Namespace | None:
         job = self._acting.job or self.job
-        if job is None or job.workspace is None:
+        if job is None or (workspace := self._by_job.get(job)) is None:
             return None
-        namespace = job.workspace.namespace
+        namespace = workspace.namespace
         if name not in namespace.folders:
             if not may_fetch or not job.spec.environment.has_module(name):
                 return None
@@ -145,9 +152,9 @@ class Workspaces:
         return namespace
 
     def _shared_value(self, digest: str) -> broadcast.Broadcast[Any]:
-        if (job := self._acting.job or self.job) is None or job.workspace is None:
+        if (job := self._acting.job or self.job) is None or (workspace := self._by_job.get(job)) is None:
             raise GrainflowError("a broadcast value was asked for after its job had ended")
-        return job.workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
+        return workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
 
     def _payload(self, handle: int, digest: str) -> Any:
         return self._fetcher.fetch(handle, digest)[1]
