@@ -85,7 +85,7 @@ class Lane:
         if count > 1:
             slice.results += range(index, index + count)
         elif (cause := self._failure(index)) is not None:
-            slice.failures.append((index, cause, self._worker.runner.pack_error(ValueError(index))[1]))
+            slice.failures.append((index, cause, self._worker.packer.pack_error(ValueError(index))[1]))
             self._end()
             return
         elif slice.partial is not None:
@@ -120,5 +120,5 @@ class Lane:
         slice = self.slice
         slice.source = None
         if slice.partial is None:
-            self._worker.runner.pack_results(slice, len(slice.results))
+            self._worker.packer.pack_results(slice, len(slice.results))
         self._worker.finish(self)

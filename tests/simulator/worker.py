@@ -3,7 +3,7 @@
 from grainflow_gpuworker.backends.cpu import CpuBackend
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.inbox import Inbox
-from grainflow_gpuworker.run.lanes import Runner
+from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_protocol import payloads
 from grainflow_protocol.wire import messages as m
@@ -26,12 +26,12 @@ class Worker:
         self.id = world.new_id()
         self.compiled = set()
         self.backend = CpuBackend(host.name, host.memory)
-        self.runner = Runner(self.backend, None, None, is_lane=False)
+        self.packer = ResultPacker(self.backend, None)
         hello = m.Hello("worker", self.id, "3", name=host.name, host=host.site, supervisor=host.id)
         hello.hardware = m.Hardware(host.kind, "", host.uuid, host.memory, host.lanes, labels={"name": host.name})
         self.dialer = Dialer(world, hello, self, host.latency_s, host.bytes_per_s)
         self._fair_share = FairShare()
-        self._reporter = Reporter(self._fair_share, self.backend, self.dialer.send)
+        self._reporter = Reporter(self._fair_share, self.backend, self.packer, self.dialer.send)
         self._lanes = {}
         self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware, _ignore)
         self.jobs = self._inbox.jobs
@@ -86,12 +86,12 @@ class Worker:
 
     def finish(self, lane):
         self._lanes = {number: other for number, other in self._lanes.items() if other is not lane}
-        self._reporter.finish(lane.slice, self.runner, lambda: self.world.now_s)
+        self._reporter.finish(lane.slice, lambda: self.world.now_s)
         self.on_served()
 
     def _tick(self):
         self._is_ticking = False
-        self._reporter.watch(self.runner, self.world.now_s)
+        self._reporter.watch(self.world.now_s)
         self.on_served()
 
     def on_welcome(self, welcome):

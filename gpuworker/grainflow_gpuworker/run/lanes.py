@@ -5,33 +5,27 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import pickle
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
 from grainflow_gpuworker.run import compiling, forks, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
-from grainflow_gpuworker.run.stages import History, Stager, pack_snapshot
+from grainflow_gpuworker.run.packing import ResultPacker
+from grainflow_gpuworker.run.stages import History, Stager
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, values
-from grainflow_protocol.errors import LimitExceeded, PickleError
 from grainflow_protocol.program import BrokenHistory
 from grainflow_protocol.wire.link import Buffer, Payload
 from grainflow_protocol.wire.messages import BlobKind, Cause
 
 SLICE_S = 0.01
 _TINY_S = 25e-6  # under this, noting each grain and reading the clock would cost more than 1%
-_FEW = 64
 _LONGEST_COMPILE_NS = 600 * 10**9  # past this, a compiler that hangs does meet `timeout`
-_NUMBERS = frozenset({type(None), bool, int, float})
 _NO_ARGUMENTS: Arguments = ((), {})
-_SHARED = (
-    "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy."
-)
 
 
 class JobError(Exception):
@@ -42,13 +36,7 @@ class Runner:
     """One lane, or a thread that packs results for one. Make it on the thread that it is for."""
 
     def __init__(
-        self,
-        backend: Backend,
-        progress: Any,
-        quit: Callable[[str], NoReturn],
-        *,
-        is_lane: bool,
-        workspaces: Workspaces | None = None,
+        self, backend: Backend, progress: Any, packer: ResultPacker, workspaces: Workspaces, *, is_lane: bool
     ) -> None:
         self.poll_link: Callable[[], None] = lambda: None  # for messages, between the grains of a long slice
         self._workspaces = workspaces
@@ -57,12 +45,11 @@ class Runner:
         self._backend = backend
         self._is_gpu = backend.stream is not None
         self._running = current.enter_lane() if is_lane else current.Running(_no_grain)
-        self._quit = quit
-        if is_lane and workspaces is not None:
-            backend.serve_lane(self._running, lambda: workspaces.job)
+        self._packer = packer
         self.swapped_bytes = 0  # in its latest slice
         self._slice: Slice | None = None
         if is_lane:
+            backend.serve_lane(self._running, lambda: workspaces.job)
             compiling.watch_this_thread(self._discount_compiling)
 
     def load(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
@@ -80,8 +67,7 @@ class Runner:
         began_s = time.perf_counter()
         doing = "loading the job's function"
         try:
-            if self._workspaces is not None:
-                self._workspaces.copy_uploads(job)
+            self._workspaces.copy_uploads(job)
             program = self._load(job.blobs[BlobKind.PROGRAM].payload)
             program.definitions.reinstate()
             if program.setup is not None:
@@ -94,7 +80,7 @@ class Runner:
             job.setup_s = time.perf_counter() - began_s
             return None
         except BaseException as error:
-            cause, packed = self.pack_error(error, f"It was raised by {doing}.")
+            cause, packed = self._packer.pack_error(error, f"It was raised by {doing}.")
             return Cause.SETUP_OUT_OF_MEMORY if cause is Cause.OUT_OF_MEMORY else Cause.JOB, packed
         finally:
             self.progress[JOB] = 0
@@ -128,7 +114,7 @@ class Runner:
             except JobError:
                 raise
             except BaseException as error:
-                cause, packed = self.pack_error(error)
+                cause, packed = self._packer.pack_error(error)
                 slice.failures.append((slice.index, cause, packed))
             forks.stop_child()
             if slice.may_overlap and not slice.failures and self._backend.swapper is None:
@@ -163,7 +149,7 @@ class Runner:
             slice.overlappable_s = max(min(slice.transfer_s, slice.device_s - slice.transfer_s), 0.0)
         if not job.spec.reduces or slice.batch.round.collect:
             self.lane.start_timing()
-            self.pack_results(slice, len(slice.results))
+            self._packer.pack_results(slice, len(slice.results))
             if self.lane.is_downloading:
                 copy_s = self.lane.finish()[1]
                 slice.device_s += copy_s
@@ -171,7 +157,7 @@ class Runner:
         slice.inputs = None
 
     def _fail_round(self, slice: Slice, error: BaseException) -> None:
-        packed = self.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)[1]
+        packed = self._packer.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)[1]
         slice.failures, slice.inputs = [(slice.index, Cause.JOB, packed)], None
 
     @contextlib.contextmanager
@@ -350,58 +336,6 @@ class Runner:
         # A grain that is tried again must not see what its last try wrote into its item.
         load = (lambda parts: self._load([bytes(part) for part in parts])) if job.spec.retries else self._load
         return block.get(load)[slice.start - first : slice.stop - first]
-
-    def pack_results(self, slice: Slice, count: int) -> None:
-        """Pickle the results that have not been taken, up to `count`. One that cannot be fails alone."""
-        with slice.packing:
-            first, slice.sent = slice.sent, max(count, slice.sent)
-        if first < count and self._pack(slice, first, count) is not None:
-            for at in range(first, count):
-                if (error := self._pack(slice, at, at + 1)) is not None:
-                    kind = LimitExceeded if isinstance(error, LimitExceeded) else PickleError
-                    what = type(slice.results[at]).__qualname__
-                    failure = kind(f"the result of grain {slice.start + at} (a {what}) cannot be sent: {error}")
-                    slice.failures.append((slice.start + at, Cause.RAISED, self.pack_error(failure)[1]))
-
-    def _pack(self, slice: Slice, first: int, last: int) -> Exception | None:
-        results = slice.results[first:last]
-        try:
-            if slice.batch.round.snapshot:
-                parts: list[Buffer] = [pack_snapshot(results, self._backend)]
-            elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
-                parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long
-            else:
-                parts = payloads.Dump(results, device=self._backend).parts
-        except Exception as error:
-            return error
-        slice.packed.append((slice.start + first, slice.start + last, parts))
-        return None
-
-    def pack_error(self, error: BaseException, note: str = "") -> tuple[Cause, list[Buffer]]:
-        forks.stop_child(error)
-        fault = self._backend.diagnose(error)
-        if fault is Fault.OUT_OF_MEMORY and self._workspaces is not None:
-            self._workspaces.make_room()
-            if self._backend.swapper is not None:
-                self._backend.swapper.evict_all()
-        if isinstance(error, ModuleNotFoundError) and error.name:
-            package = error.name.partition(".")[0]
-            failures.add_note(
-                error,
-                f"Worker {self._backend.name} needs {package}: only your own pure Python travels, so install it there.",
-            )
-        if fault is Fault.FATAL:
-            self._quit(f"met a device fault that only a new process clears ({type(error).__name__}: {error})")
-        if note:
-            failures.add_note(error, note)
-        if _is_refused_write(error):
-            failures.add_note(error, _SHARED)
-        cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
-        return cause, failures.pack(error, self._backend)
-
-
-def _is_refused_write(error: BaseException) -> bool:
-    return isinstance(error, ValueError | TypeError) and any("read-only" in a for a in error.args if type(a) is str)
 
 
 def _one_each(returned: Any, count: int) -> list[Any]:

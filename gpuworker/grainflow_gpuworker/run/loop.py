@@ -26,6 +26,7 @@ from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.output import Output
 from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
+from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, trace
@@ -62,36 +63,17 @@ class Worker:
         self._orphans: dict[LoadedJob, float] = {}  # still running a grain, and since when without a link
         self._report_loading_at_s = math.inf
         self._tidy_at_s: float | None = None
-        self._background_runner: Runner | None = None
         self._rank: Rank | None = None
 
         current.install(backend)
         compiling.install()
-        slot = settings.slot
-        # NVML's name comes first, since it is what `nvidia-smi -L` shows for a MIG or vGPU profile.
-        model = m.plain_text(backend.model if slot.model in ("", UNNAMED) else slot.model)
-        hello = m.Hello("worker", settings.id, PYTHON, numpy_version(), m.plain_text(settings.name))
-        hello.host, hello.pid, hello.supervisor = (
-            m.plain_text(socket.gethostname()),
-            os.getpid(),
-            settings.supervisor,
-        )
-        hello.hardware = hardware = m.Hardware(
-            backend.kind,
-            model,
-            m.plain_text(slot.uuid),
-            backend.memory,
-            settings.lanes or backend.default_lanes,
-            slot.compute_capability,
-            slot.form,
-            settings.labels,
-            settings.lanes or 1,
-        )
-        self._dialer = Dialer(settings.address, settings.keys, hello, self)
+        hardware = _hardware(settings, backend)
+        self._dialer = Dialer(settings.address, settings.keys, _hello(settings, hardware), self)
         self._pump = Pump(self._dialer, self._tick, self._crash)
-        self._reporter = Reporter(self._fair_share, backend, self._dialer.send)
         cache = Cache(settings.cache, settings.cache_bytes)
         self._workspaces = workspaces = Workspaces(Fetcher(settings.address, settings.keys), cache, backend.memory)
+        self._packer = ResultPacker(backend, self._quit, workspaces)
+        self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
         # An embedded worker shares its client's terminal.
         self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
@@ -132,7 +114,7 @@ class Worker:
 
     def _run_lane(self, number: int) -> NoReturn:
         pump, fair_share = self._pump, self._fair_share
-        runner = Runner(self._backend, self._page.lane(number), self._quit, is_lane=True, workspaces=self._workspaces)
+        runner = Runner(self._backend, self._page.lane(number), self._packer, self._workspaces, is_lane=True)
         runner.poll_link = self._poll_link
         pump.lock.acquire()
         while True:
@@ -237,13 +219,15 @@ class Worker:
             began_s = now_s - slice.busy_s if slice.may_overlap else slice.began_s
             times = began_s, now_s, slice.device_s, slice.transfer_s, slice.init_s
             slice.batch.trace += trace.pack(lane, slice.start, len(slice.results), *times)
-        self._reporter.finish(slice, runner, clock)
+        slice.batch.times.swapped_bytes += runner.swapped_bytes
+        runner.swapped_bytes = 0
+        self._reporter.finish(slice, clock)
 
     def _finish_slices(self, thread: ResultThread) -> NoReturn:
         """The result thread's body."""
         try:
             progress = self._page.lane(RESULT_THREAD)
-            runner = Runner(self._backend, progress, self._quit, is_lane=False, workspaces=self._workspaces)
+            runner = Runner(self._backend, progress, self._packer, self._workspaces, is_lane=False)
             while True:
                 runner.finish(slice := thread.take())
                 with self._pump.lock:
@@ -278,11 +262,9 @@ class Worker:
             self._report_loading_at_s = math.inf
             self._dialer.send(m.Loading(self._fair_share.loading.handle, has_ended=False))
         if self._fair_share.running:
-            if self._background_runner is None:
-                self._background_runner = Runner(self._backend, None, self._quit, is_lane=False)
             if self._is_gpu and self._fair_share.running[-1].batch.job.lanes == 1:
                 self._stall_meter.sample(self._fair_share.running[-1], now_s)
-            self._reporter.watch(self._background_runner, now_s)
+            self._reporter.watch(now_s)
             if self._lane_count > 1:
                 self._pump.announce()
         for job, since_s in list(self._orphans.items()):
@@ -362,3 +344,27 @@ class Worker:
         for message, payload in postponed:
             self._adopt(message, payload)
         self._pump.announce()
+
+
+def _hardware(settings: launch.Launch, backend: Backend) -> m.Hardware:
+    slot = settings.slot
+    # NVML's name comes first, since it is what `nvidia-smi -L` shows for a MIG or vGPU profile.
+    model = m.plain_text(backend.model if slot.model in ("", UNNAMED) else slot.model)
+    return m.Hardware(
+        backend.kind,
+        model,
+        m.plain_text(slot.uuid),
+        backend.memory,
+        settings.lanes or backend.default_lanes,
+        slot.compute_capability,
+        slot.form,
+        settings.labels,
+        settings.lanes or 1,
+    )
+
+
+def _hello(settings: launch.Launch, hardware: m.Hardware) -> m.Hello:
+    name, host = m.plain_text(settings.name), m.plain_text(socket.gethostname())
+    return m.Hello(
+        "worker", settings.id, PYTHON, numpy_version(), name, host, os.getpid(), settings.supervisor, hardware
+    )

@@ -9,7 +9,8 @@ from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.folding import HeldFold
 from grainflow_gpuworker.run.jobs import ActiveBatch, ItemBlock, LoadedJob, Slice
-from grainflow_gpuworker.run.lanes import SLICE_S, Runner
+from grainflow_gpuworker.run.lanes import SLICE_S
+from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
 from grainflow_protocol.wire import limits
@@ -25,21 +26,21 @@ _REPORT_PARTS = 4096
 
 
 class Reporter:
-    def __init__(self, fair_share: FairShare, backend: Backend, send: Callable[[Message, Payload], None]) -> None:
+    def __init__(
+        self, fair_share: FairShare, backend: Backend, packer: ResultPacker, send: Callable[[Message, Payload], None]
+    ) -> None:
         self._fair_share = fair_share
         self._backend = backend
+        self._packer = packer
         self._send = send
         self._reported_s = 0.0
 
-    def finish(self, slice: Slice, runner: Runner, clock: Callable[[], float]) -> None:
+    def finish(self, slice: Slice, clock: Callable[[], float]) -> None:
         batch = slice.batch
         job = batch.job
         done = len(slice.results)
-        if runner.swapped_bytes:
-            batch.times.swapped_bytes += runner.swapped_bytes
-            runner.swapped_bytes = 0
         if slice.partial is not None and done and batch.is_wanted and not _fails_round(slice):
-            self._fold(slice, runner)
+            self._fold(slice)
         now_s = clock()
         self._fair_share.end(slice, now_s)
         if job.is_closed:
@@ -64,7 +65,7 @@ class Reporter:
             self.give_back(job, now_s, everything=batch.is_wanted and not batch.has_overrun, batch=batch)
         self.report_if_due(batch, now_s)
 
-    def _fold(self, slice: Slice, runner: Runner) -> None:
+    def _fold(self, slice: Slice) -> None:
         job, serial = slice.batch.job, slice.batch.round.serial
         assert job.program is not None and job.program.reduce is not None
         if job.fold is None or job.fold.serial != serial:
@@ -73,9 +74,8 @@ class Reporter:
         try:
             job.fold.absorb(slice.partial.fold, (slice.start, slice.index), slice.busy_s + slice.init_s, self._backend)
         except BaseException as error:
-            slice.failures = [
-                (slice.start, Cause.JOB, runner.pack_error(error, "It was raised by the job's reduce.")[1])
-            ]
+            _, packed = self._packer.pack_error(error, "It was raised by the job's reduce.")
+            slice.failures = [(slice.start, Cause.JOB, packed)]
 
     def _record(self, slice: Slice, done: int, now_s: float) -> None:
         """Add the slice's first `done` grains, less those already added, to its task's next report."""
@@ -196,7 +196,7 @@ class Reporter:
                 each.todo.remove(*span)
             self.report(each, now_s, stuck=is_stuck and bool(each.returned))
 
-    def watch(self, runner: Runner, now_s: float) -> None:
+    def watch(self, now_s: float) -> None:
         """For the keeper: a long grain must hold up neither the results before it nor the grains after it."""
         self._fair_share.charge(now_s)
         for slice in self._fair_share.running.copy():
@@ -204,13 +204,13 @@ class Reporter:
             if now_s - slice.checked_s < _LONG_S or batch.job.is_closed:
                 continue
             batch.todo.add(*slice.cut_short())
-            self._take_early_results(slice, runner, now_s)
+            self._take_early_results(slice, now_s)
             if not batch.has_overrun and not slice.is_building and self._has_overrun(batch, slice.busy_s):
                 self.give_back(batch.job, now_s)
                 self.report(batch, now_s, stuck=True)
             self.report_if_due(batch, now_s)
 
-    def _take_early_results(self, slice: Slice, runner: Runner, now_s: float) -> None:
+    def _take_early_results(self, slice: Slice, now_s: float) -> None:
         done, job = len(slice.results), slice.batch.job
         if slice.source is None or slice.partial is not None or done <= slice.sent or not slice.lane.is_idle():
             return
@@ -218,7 +218,7 @@ class Reporter:
         early.results = slice.results
         with slice.packing:
             early.sent, slice.sent = slice.sent, max(done, slice.sent)
-        runner.pack_results(early, done)
+        self._packer.pack_results(early, done)
         self._backend.synchronize()
         # The time went to the grain that is still running, so these are taken to have been as quick as usual.
         early.busy_s = min(slice.busy_s, job.pace_s * max(done - early.accounted, 0))

@@ -1,0 +1,85 @@
+"""Pickles grains' results and exceptions for the worker's reports."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import NoReturn
+
+from grainflow_gpuworker.backends.base import Backend, Fault
+from grainflow_gpuworker.run import forks
+from grainflow_gpuworker.run.jobs import Slice
+from grainflow_gpuworker.run.stages import pack_snapshot
+from grainflow_gpuworker.run.workspaces import Workspaces
+from grainflow_protocol import failures, payloads
+from grainflow_protocol.errors import LimitExceeded, PickleError
+from grainflow_protocol.wire.link import Buffer
+from grainflow_protocol.wire.messages import Cause
+
+_FEW = 64
+_NUMBERS = frozenset({type(None), bool, int, float})
+_SHARED = (
+    "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy."
+)
+
+
+class ResultPacker:
+    """Any thread may use it. Device arrays are copied to the host on the calling thread's lane."""
+
+    def __init__(self, backend: Backend, quit: Callable[[str], NoReturn], workspaces: Workspaces | None = None) -> None:
+        self._backend = backend
+        self._quit = quit
+        self._workspaces = workspaces
+
+    def pack_results(self, slice: Slice, count: int) -> None:
+        """Pickle the results that have not been taken, up to `count`. One that cannot be fails alone."""
+        with slice.packing:
+            first, slice.sent = slice.sent, max(count, slice.sent)
+        if first < count and self._pack(slice, first, count) is not None:
+            for at in range(first, count):
+                if (error := self._pack(slice, at, at + 1)) is not None:
+                    kind = LimitExceeded if isinstance(error, LimitExceeded) else PickleError
+                    what = type(slice.results[at]).__qualname__
+                    failure = kind(f"the result of grain {slice.start + at} (a {what}) cannot be sent: {error}")
+                    slice.failures.append((slice.start + at, Cause.RAISED, self.pack_error(failure)[1]))
+
+    def _pack(self, slice: Slice, first: int, last: int) -> Exception | None:
+        results = slice.results[first:last]
+        try:
+            if slice.batch.round.snapshot:
+                parts: list[Buffer] = [pack_snapshot(results, self._backend)]
+            elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
+                parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long
+            else:
+                parts = payloads.Dump(results, device=self._backend).parts
+        except Exception as error:
+            return error
+        slice.packed.append((slice.start + first, slice.start + last, parts))
+        return None
+
+    def pack_error(self, error: BaseException, note: str = "") -> tuple[Cause, list[Buffer]]:
+        """Classify and pickle an exception. A lack of memory also frees some, and a fatal fault ends the process."""
+        forks.stop_child(error)
+        fault = self._backend.diagnose(error)
+        if fault is Fault.OUT_OF_MEMORY and self._workspaces is not None:
+            self._workspaces.make_room()
+            if self._backend.swapper is not None:
+                self._backend.swapper.evict_all()
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            package = error.name.partition(".")[0]
+            failures.add_note(
+                error,
+                f"Worker {self._backend.name} needs {package}: only your own pure Python travels, so install it there.",
+            )
+        if fault is Fault.FATAL:
+            self._quit(f"met a device fault that only a new process clears ({type(error).__name__}: {error})")
+        if note:
+            failures.add_note(error, note)
+        if _is_refused_write(error):
+            failures.add_note(error, _SHARED)
+        cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
+        return cause, failures.pack(error, self._backend)
+
+
+def _is_refused_write(error: BaseException) -> bool:
+    return isinstance(error, ValueError | TypeError) and any("read-only" in a for a in error.args if type(a) is str)
