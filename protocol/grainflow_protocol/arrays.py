@@ -14,7 +14,7 @@ def reduce_array(array: Any, writable: bool, on_device: bool) -> Any:
     check_size(array.nbytes)  # before any copy
     if array.dtype.hasobject or not array.itemsize:
         return reduce_its_own_way(array, writable)
-    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    order = "F" if array.flags.fnc else "C"
     # As plain bytes, since the buffer protocol refuses some dtypes, such as dates.
     raw = array.ravel(order).view("u1")
     dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype

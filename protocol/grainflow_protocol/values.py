@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any, NoReturn
@@ -119,7 +120,7 @@ def estimate_bytes(value: Any, depth: int = 4) -> int:
     elif not isinstance(value, list | tuple | set | frozenset):
         inside = getattr(value, "__dict__", None)
         return estimate_bytes(inside, depth - 1) if type(inside) is dict and depth > 0 else 8
-    sample = [estimate_bytes(part, depth - 1) for part, _ in zip(value, range(64 * (depth > 0)), strict=False)]
+    sample = [estimate_bytes(part, depth - 1) for part in itertools.islice(value, 64 if depth > 0 else 0)]
     return 8 + (sum(sample) * len(value) // len(sample) if sample else 8 * len(value))
 
 

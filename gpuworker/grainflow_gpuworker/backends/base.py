@@ -156,7 +156,7 @@ class Backend(Device):
 
 
 def order_of(array: Any) -> Any:
-    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    return "F" if array.flags.fnc else "C"
 
 
 def _grain() -> Identity | None:

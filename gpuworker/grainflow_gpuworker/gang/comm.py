@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -119,7 +120,7 @@ class GangComm(Comm):
         if (root := self._rank("root", root)) == self.rank:
             if not isinstance(xs, Iterable):
                 raise TypeError(f"the root must give scatter one value for each rank, not a {type(xs).__name__}")
-            if len(shares := [x for x, _ in zip(xs, range(self.size + 1), strict=False)]) != self.size:
+            if len(shares := list(itertools.islice(xs, self.size + 1))) != self.size:
                 count = len(shares) if len(shares) < self.size else "more"
                 raise ValueError(f"scatter needs one value for each of the {self.size} ranks, and got {count}")
         return self._together(self._collectives.scatter, shares, root)

@@ -32,7 +32,6 @@ HEAD_START_S = 0.1  # of the lower rank, so that most pairs make one connection
 ANSWER_S = 10.0  # for a listener that has accepted
 GIVE_UP_S = 120.0
 
-_ZAP_ENFORCE_DOMAIN = 93  # once the handler has gone, everyone is refused
 _DIAL_FAILED = int(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
 
 
@@ -51,7 +50,7 @@ class Rendezvous:
         self._authenticator = links.context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket.zap_domain = b"grainflow"
-        self._socket.setsockopt(_ZAP_ENFORCE_DOMAIN, 1)
+        self._socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # refuses everyone once the authenticator has closed
         self._socket.backlog = 1024
         if keys is None:
             self._socket.plain_server = True

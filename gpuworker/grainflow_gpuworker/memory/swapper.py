@@ -32,7 +32,7 @@ class _Block(Entry):
 
     def __init__(self, source: Any, priority: float | None) -> None:
         super().__init__(source.nbytes, priority)
-        order: Any = "F" if source.flags.f_contiguous and not source.flags.c_contiguous else "C"
+        order: Any = "F" if source.flags.fnc else "C"
         self.layout = source.shape, source.dtype.newbyteorder("="), order
         self.array: Any = None
         self.host: Any = None

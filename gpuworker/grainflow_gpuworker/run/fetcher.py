@@ -13,7 +13,7 @@ import zmq
 
 from grainflow_protocol.errors import ConnectError, GrainflowError
 from grainflow_protocol.wire import sockets
-from grainflow_protocol.wire.dialer import PYTHON, Dialer
+from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id
 from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import Asset, Hello, Message, Want, Welcome
@@ -39,7 +39,7 @@ class Fetcher:
     def fetch(self, handle: int, key: str) -> tuple[Asset, Payload]:
         with self._lock:
             dialer = self._dialer = self._dialer or Dialer(
-                self._address, self._keys, Hello("fetcher", int.from_bytes(os.urandom(7)), PYTHON), self
+                self._address, self._keys, Hello("fetcher", new_id(), PYTHON), self
             )
             self._want, self._answer = Want(handle, key), None
             dialer.send(self._want)

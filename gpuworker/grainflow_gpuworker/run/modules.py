@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
-import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class Namespace:
     def holds(self, code: Any) -> bool:
         """Whether this class or function is found by its name in a module that is set aside."""
         with contextlib.suppress(KeyError, AttributeError):
-            return functools.reduce(getattr, code.__qualname__.split("."), self._set_aside[code.__module__]) is code
+            return operator.attrgetter(code.__qualname__)(self._set_aside[code.__module__]) is code
         return False
 
     def spec_for(self, name: str) -> ModuleSpec | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -84,7 +84,9 @@ def _create(path: Path) -> None:
 def _read(path: Path, source: str) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode(_encoding(data))
+        # Windows tools write UTF-16, as PowerShell's `>` does, and not always with a byte order mark. It is then
+        # detected by the first character, so a zero-width space that was pasted before the token is skipped.
+        text = data.decode(json.detect_encoding(data.removeprefix(b"\x0b\x20").removeprefix(b"\x20\x0b")))
     except PermissionError:
         raise AuthError(
             f"cannot read {source}: permission denied. A container runs as another user, "
@@ -95,17 +97,6 @@ def _read(path: Path, source: str) -> str:
     except UnicodeError:
         raise AuthError(f"{source} is not UTF-8 text") from None
     return _checked(text, source)
-
-
-def _encoding(data: bytes) -> str:
-    """Windows tools write UTF-16, as PowerShell's `>` does, and not always with a byte order mark."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in data:
-        return "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    return "utf-8"
 
 
 def _checked(text: str, source: str) -> str:
