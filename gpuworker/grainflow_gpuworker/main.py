@@ -60,7 +60,7 @@ def _check_gang_settings(listen: str, advertise: str | None, workers: int) -> No
 
 
 class _Embedded:
-    """Takes a count of workers per line from the client, and answers each with a line: `ready`, or why not."""
+    """The embedded cluster's supervisor. It reads a worker count per line, and answers `ready` or an error."""
 
     def __init__(self, address: str, device: str, control: int, parent: int) -> None:
         self._supervisor = Supervisor(address, None)
@@ -107,10 +107,10 @@ class _Embedded:
                 supervisor.add(slot, f"local-{number}")
         for supervised in staying.values():
             supervisor.retire(supervised)
-        os.kill(os.getpid(), signal.SIGCHLD)  # so that the supervisor does not sleep before starting them
+        os.kill(os.getpid(), signal.SIGCHLD)  # wakes the supervisor, so that it starts the workers at once
 
     def _slots(self, count: int | None) -> list[Slot]:
-        """`count` in all, taking the GPUs in turn."""
+        """Return `count` slots, spread over the GPUs in turn. `None` gives the default slots."""
         slots = find_slots(self._device)
         if not count:
             return slots if count is None else []

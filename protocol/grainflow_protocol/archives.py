@@ -1,4 +1,4 @@
-"""Files as a payload: an index, and then a part for each."""
+"""Packs files into a payload: the first part is an index, and each further part is one file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import msgspec
 
 from grainflow_protocol.wire.link import Buffer, Payload
 
-ORIGIN = ".origin"  # in a module's archive: the folder that it has on the client
+ORIGIN = ".origin"  # the file in a module's archive that names the module's folder on the client
 
 File = tuple[str, bool, bytes]  # its path with forward slashes, whether it is executable, and its content
 _Index = list[tuple[bytes, bool]]
@@ -27,7 +27,7 @@ def unpack(payload: Payload) -> Iterator[File]:
 
 
 def extract(payload: Payload, folder: str) -> None:
-    """The files are read-only, since every job on the host that has the same content shares them."""
+    """Write an archive's files read-only, since all the host's jobs that use the same content share them."""
     os.makedirs(folder, exist_ok=True)
     for name, is_executable, content in unpack(payload):
         path = inside(folder, name)

@@ -1,4 +1,4 @@
-"""How a NumPy array is pickled, and where it lands."""
+"""Pickles NumPy arrays as raw buffers, and loads them on the host or on a device."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from grainflow_protocol.wire.link import check_size
 
 
 def reduce_array(array: Any, writable: bool, on_device: bool) -> Any:
-    check_size(array.nbytes)  # before any copy
+    check_size(array.nbytes)  # checked first, so that an oversized array is never copied
     if array.dtype.hasobject or not array.itemsize:
         return reduce_its_own_way(array, writable)
     order = "F" if array.flags.fnc else "C"
-    # As plain bytes, since the buffer protocol refuses some dtypes, such as dates.
+    # The array is viewed as plain bytes, since the buffer protocol refuses some dtypes, such as dates.
     raw = array.ravel(order).view("u1")
     dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
     return _load_array, (pickle.PickleBuffer(raw), dtype, array.shape, order, writable, on_device)
@@ -33,7 +33,7 @@ def _set_array_state(array: Any, state: tuple[Any, bool]) -> None:
     array.flags.writeable = state[1]
 
 
-# The device that arrays land on, and whether host arrays go there too.
+# During a load: the device that device arrays are uploaded to, and whether host arrays are uploaded too.
 landing: ContextVar[tuple[Device | None, bool]] = ContextVar("landing", default=(None, False))
 
 

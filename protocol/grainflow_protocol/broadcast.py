@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def digest_of(payload: Payload) -> str:
-    import hashlib  # here, since it loads OpenSSL
+    import hashlib  # imported late, since it loads OpenSSL
 
     digest = hashlib.sha256()
     for part in payload:
@@ -25,13 +25,13 @@ def digest_of(payload: Payload) -> str:
 
 
 class Broadcast(payloads.Referenced, Generic[T]):
-    """Made by `client.broadcast`. Use it in a function, an item or a round's arguments."""
+    """A handle to a value, made by `client.broadcast`. Use it in a function, an item or a round's arguments."""
 
     def __init__(self, digest: str, payload: Payload) -> None:
         self.digest = digest
         self.nbytes = payload_bytes(payload)
         self.payload = payload
-        self._lock = threading.RLock()  # so that lanes load and upload it once between them
+        self._lock = threading.RLock()  # makes sure that only one lane loads and uploads the value
         self._loaded: dict[str, Any] = {}
 
     @property
@@ -51,7 +51,7 @@ class Broadcast(payloads.Referenced, Generic[T]):
         with self._lock:
             if "device" not in self._loaded:
                 value = values.read_only(payloads.load(self.payload, device, land_all=True))
-                device.synchronize()  # other lanes will read it
+                device.synchronize()  # the upload must be complete before other lanes read the value
                 self._loaded["device"] = value
             return self._loaded["device"]
 
@@ -67,7 +67,7 @@ class Broadcast(payloads.Referenced, Generic[T]):
         return f"<grainflow.Broadcast {self.digest[:12]}, {self.nbytes:,} bytes>"
 
 
-# The client's own. Each lasts as long as a handle, or a payload that mentions it.
+# The handles that this client has made. Each lives while the user keeps it, or a payload mentions it.
 made: weakref.WeakValueDictionary[str, Broadcast[Any]] = weakref.WeakValueDictionary()
 GONE = "a broadcast value is no longer on the client: keep its handle for as long as grains may use it"
 
@@ -78,7 +78,7 @@ def _find_made(digest: str) -> Broadcast[Any]:
     return handle
 
 
-finder: Callable[[str], Broadcast[Any]] = _find_made  # a worker puts its own here
+finder: Callable[[str], Broadcast[Any]] = _find_made  # a worker replaces this with a function that fetches
 
 
 def _find(digest: str) -> Broadcast[Any]:

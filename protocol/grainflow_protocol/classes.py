@@ -1,7 +1,7 @@
-"""Classes that travel by value.
+"""Keeps track of the classes that are pickled by value.
 
-cloudpickle keeps one class object per process, and overwrites its attributes at every load. Left alone, a result
-would change the user's own class, and one job would change the class of another that is still open.
+cloudpickle keeps one class object per process, and overwrites its attributes at every load. Without this module,
+loading a result would change the user's own class, and one job would change the class of another that is still open.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Definitions:
         self._token = object()
 
     def reinstate(self) -> None:
-        """Call before running any of the job's code."""
+        """Give the classes this job's attributes again. Call it before running any of the job's code."""
         global _running
         if _running is not self._token:
             for cls, (set_state, attributes) in self.states:
@@ -37,7 +37,7 @@ class Definitions:
 
 
 def keep_id(cls: type, earlier: str | None) -> str:
-    """The id under which `cls` travels. With an `earlier` one, what was pickled under that loads as `cls`."""
+    """Return the id under which `cls` is pickled. Pickles made under the id `earlier` will load as `cls` too."""
     if earlier is not None:
         cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[earlier] = cls
         cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = earlier
@@ -50,6 +50,7 @@ def note_sent(cls: type) -> None:
 
 
 def complete(cls: type, arrival: tuple[State, bool]) -> None:
+    """Set a loaded class's attributes, unless that would overwrite the user's own class or the running job's."""
     (set_state, attributes), is_from_client = arrival
     if cls not in _owners or (is_from_client and _owners[cls] is not _running):
         set_state(cls, attributes)

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 
 from grainflow_protocol.errors import GrainflowError
 
-# Far from any rank, so that `rank - 1` at the edge of a domain is an error and not a wildcard.
+# These are far from any rank, so that `rank - 1` at the edge of a domain is an error and not a wildcard.
 ANY_SOURCE: Final = -1_000_001
 ANY_TAG: Final = -1
 PROC_NULL: Final = -1_000_002
@@ -18,11 +18,11 @@ Operation = str | Callable[[Any, Any], Any]
 
 
 class CommError(GrainflowError):
-    """A message can never come: its rank has returned, the ranks wait for one another, or their link broke."""
+    """A message can never arrive: its rank has returned, the ranks are deadlocked, or their link broke."""
 
 
 class Request(ABC):
-    """A send or a receive that is under way."""
+    """A send or a receive that is under way, as returned by `Comm.isend` and `Comm.irecv`."""
 
     source: int | None
     """The sender's rank, once a receive has completed."""
@@ -31,14 +31,15 @@ class Request(ABC):
 
     @abstractmethod
     def wait(self) -> Any:
-        """Wait until it is complete. A receive gives its value, and a send `None`."""
+        """Wait until the request is complete. A receive returns its value, and a send returns `None`."""
 
     @abstractmethod
     def test(self) -> tuple[bool, Any]:
-        """Whether it is complete, and if so what `wait` gives. It does not wait."""
+        """Return whether the request is complete, and if so what `wait` would return. It does not block."""
 
     @staticmethod
     def waitall(requests: Iterable[Request]) -> list[Any]:
+        """Wait for each request, and return their values in the same order."""
         return [request.wait() for request in requests]
 
 
@@ -47,7 +48,7 @@ class Comm(ABC):
 
     A value is a device array, a host array or anything that pickles. An array arrives on the side that it
     left, unless `out` is given. Two messages from one rank that both fit a receive arrive in the order sent.
-    `PROC_NULL` as a `dest` or a `source` means nobody, which suits the edge of a domain: such a call does nothing.
+    `PROC_NULL` as a `dest` or a `source` means no rank, which suits the edge of a domain: such a call does nothing.
     """
 
     rank: int
@@ -59,19 +60,19 @@ class Comm(ABC):
 
     @abstractmethod
     def send(self, x: Any, dest: int, tag: int = 0) -> None:
-        """Send `x` as the kernels already on the lane leave it. It may be changed as soon as this returns."""
+        """Send `x`, as it is after the kernels already on this lane. It may be changed once this returns."""
 
     @abstractmethod
     def recv(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, out: Any = None) -> Any:
-        """The next message that fits. `out` is an array of its shape and dtype, which is filled and returned."""
+        """Return the next matching message. If given, the array `out` of the same shape and dtype is filled."""
 
     @abstractmethod
     def isend(self, x: Any, dest: int, tag: int = 0) -> Request:
-        """`send` that never waits for the receiver. It takes a copy, so `x` may be changed at once."""
+        """Start a `send` without waiting for the receiver. It copies `x`, which may be changed at once."""
 
     @abstractmethod
     def irecv(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, out: Any = None) -> Request:
-        """Start a `recv`. Leave `out` alone until the request is complete."""
+        """Start a `recv`. Do not use `out` until the request is complete."""
 
     @abstractmethod
     def sendrecv(
@@ -92,23 +93,23 @@ class Comm(ABC):
 
     @abstractmethod
     def bcast(self, x: Any = None, root: int = 0) -> Any:
-        """The root's `x`, on every rank."""
+        """Return the root's `x` on every rank."""
 
     @abstractmethod
     def scatter(self, xs: Iterable[Any] | None = None, root: int = 0) -> Any:
-        """The root gives one value for each rank, and each gets its own."""
+        """The root passes one value for each rank, and each rank gets its own."""
 
     @abstractmethod
     def gather(self, x: Any, root: int = 0) -> list[Any] | None:
-        """Every rank's `x`, by rank, on the root. The others get `None`."""
+        """On the root, return every rank's `x` in rank order. The other ranks get `None`."""
 
     @abstractmethod
     def allgather(self, x: Any) -> list[Any]:
-        """Every rank's `x`, by rank, on every rank."""
+        """On every rank, return every rank's `x` in rank order."""
 
     @abstractmethod
     def allreduce(self, x: Any, op: Operation = "sum") -> Any:
-        """Every rank's `x` combined, with the same bits on every rank. `x` is not changed.
+        """Combine every rank's `x`, and return the same bits on every rank. `x` is not changed.
 
         `op` is "sum", "prod", "min", "max", or an associative function of two values, lower ranks on the left.
         """

@@ -1,4 +1,4 @@
-"""What `gf.device()`, `gf.rng()` and `gf.seed()` answer: the grain that this thread is running."""
+"""Tracks which grain each thread is running, for `gf.device()`, `gf.rng()` and `gf.seed()`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.grain import Device
 
-# (seed, round, index). Real rounds count from 0, so these two have streams of their own.
+# (seed, round, index). Real rounds count from 0, so negative rounds give `init` and `setup` their own random streams.
 Identity = tuple[int, int, int]
 INIT_ROUND = -1
 SETUP_ROUND = -2
@@ -21,7 +21,7 @@ _IDENTITY = struct.Struct("<Qqq")
 
 
 class Running:
-    """One lane's view of its grain. It asks `identify` on demand, so that grains that never draw pay nothing."""
+    """The grain that one lane is running. `identify` is called on demand, so grains that never draw pay nothing."""
 
     def __init__(self, identify: Callable[[], Identity]) -> None:
         self.follow(identify)
@@ -68,7 +68,7 @@ def device() -> Device:
     """The device that this grain runs on. Outside a cluster, this machine's own."""
     global _device
     if _device is None:
-        # By name, because the back ends belong to the worker and only this debugging aid needs them.
+        # It is imported by name, because the back ends belong to the worker and only this debugging aid needs them.
         import pkgutil
 
         _device = pkgutil.resolve_name("grainflow_gpuworker.backends.selection:open_local")()
@@ -98,7 +98,7 @@ def seed() -> int:
 
 
 def _key(identity: Identity, purpose: bytes) -> bytes:
-    import hashlib  # here, since it loads OpenSSL
+    import hashlib  # imported late, since it loads OpenSSL
 
     return hashlib.blake2b(_IDENTITY.pack(*identity), digest_size=32, person=purpose).digest()
 
@@ -107,7 +107,7 @@ def _running() -> Running:
     if _thread.running is not None:
         return _thread.running
     if _lanes:
-        # A thread that a grain started. It can be traced to that grain only if no other is running.
+        # A grain started this thread. We can tell which grain only if exactly one is running.
         busy = [lane for lane in _lanes if lane.identify() != _IDLE] or _lanes[:1]
         if len(busy) == 1:
             return busy[0]

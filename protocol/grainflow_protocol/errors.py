@@ -14,11 +14,11 @@ class AuthError(GrainflowError):
 
 
 class NoWorkers(GrainflowError):
-    """No fitting worker came within the time allowed."""
+    """No worker that fits the job joined within the time allowed."""
 
 
 class WorkerLost(GrainflowError):
-    """A grain keeps killing its worker, or its state died with one and cannot be rebuilt."""
+    """A grain keeps killing its worker, or its state was lost with a worker and cannot be rebuilt."""
 
 
 class GrainTimeout(GrainflowError):
@@ -42,11 +42,11 @@ class Cancelled(GrainflowError):
 
 
 class PickleError(GrainflowError, TypeError):
-    """A function, item, argument or result cannot travel between processes."""
+    """A function, item, argument or result cannot be pickled or unpickled."""
 
 
 class CheckpointError(GrainflowError):
-    """A journal is another job's, is damaged or in use, or cannot be written."""
+    """A checkpoint belongs to another job, is damaged or in use, or cannot be written."""
 
 
 class DeviceError(GrainflowError):
@@ -54,4 +54,4 @@ class DeviceError(GrainflowError):
 
 
 class ProtocolError(GrainflowError):
-    """A peer sent something malformed or out of turn. Its link is dropped."""
+    """A peer sent a malformed or unexpected message, so its link is dropped."""

@@ -1,6 +1,6 @@
 """Carries an exception from a worker to the client with its type, traceback, causes and notes.
 
-Exceptions pickle badly, so each is taken apart, and a piece that cannot travel is replaced by its text.
+Many exceptions cannot be pickled whole, so each is taken apart, and a part that fails is replaced by its `repr`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from grainflow_protocol.errors import RemoteError
 from grainflow_protocol.grain import Device
 from grainflow_protocol.wire.link import Buffer, Payload
 
-_MOST_FRAMES = 200  # of a runaway recursion, the outermost and the innermost
+_MOST_FRAMES = 200  # of a longer traceback, only the outermost and the innermost frames are kept
 _TEXT_CHARACTERS = 2000
 
 _set = BaseException.__setattr__  # a frozen dataclass refuses plain assignment
@@ -24,7 +24,7 @@ _Frame = tuple[str, str, str, int]  # module, file, function, line
 
 
 class _Piece(NamedTuple):
-    parts: list[bytes]  # none if it needs no pickle, or has none
+    parts: list[bytes]  # empty if the value needs no pickling, or cannot be pickled
     stand_in: Any
 
 
@@ -33,7 +33,7 @@ class _Record(NamedTuple):
 
     summary: str
     kind: _Piece
-    whole: _Piece | None  # if its class says how to pickle it
+    whole: _Piece | None  # the whole exception, if its class defines how to pickle it
     args: list[_Piece]
     attributes: dict[str, _Piece]
     notes: list[str]
@@ -45,7 +45,7 @@ class _Record(NamedTuple):
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Works on any exception, and adds the note once however often that one object is raised."""
+    """Add a note to any exception, even a frozen one. An object that is raised again does not get the note twice."""
     if note not in (notes := _notes(error)):
         _set(error, "__notes__", [*notes, note])
 
@@ -99,7 +99,7 @@ def _record(error: BaseException, device: Device, place: Callable[[BaseException
 
 
 def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
-    """Its `__dict__`, its slots, and the fields of a built-in exception, such as `errno`."""
+    """Yield the exception's `__dict__`, its slots, and the fields of a built-in exception, such as `errno`."""
     yield from ((name, value) for name, value in vars(error).items() if name != "__notes__")
     for base in type(error).__mro__:
         if base in (BaseException, BaseExceptionGroup):
@@ -107,7 +107,7 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
         for name, member in vars(base).items():
             if isinstance(member, types.MemberDescriptorType) and (base, name) != (AttributeError, "obj"):
                 with contextlib.suppress(AttributeError):
-                    # A built-in field that was never set reads as None, and would show in the text if set to that.
+                    # An unset built-in field reads as None. Setting it to None would make it show in the message.
                     if (value := member.__get__(error)) is not None or base.__module__ != "builtins":
                         yield name, value
 
@@ -128,7 +128,7 @@ def _frames(traceback: types.TracebackType | None) -> list[_Frame]:
     frames: list[_Frame] = []
     while traceback is not None:
         code, module = traceback.tb_frame.f_code, str(traceback.tb_frame.f_globals.get("__name__"))
-        # The user's traceback starts at the user's code.
+        # The worker's own outer frames are skipped, so that the traceback starts at the user's code.
         if frames or traceback.tb_next is None or not module.startswith("grainflow_gpuworker."):
             frames.append((module, code.co_filename, code.co_name, traceback.tb_lineno or 0))
         traceback = traceback.tb_next
@@ -160,7 +160,7 @@ def unpack(payload: Payload, note: str) -> BaseException:
 def _rebuild(record: _Record, build: Callable[[int], BaseException]) -> BaseException:
     if record.whole is not None and isinstance(whole := _value(record.whole), BaseException):
         return whole
-    # Neither its own __new__ nor its __init__ runs: their arguments are unknown.
+    # The class's own __new__ and __init__ are bypassed, because their arguments are unknown.
     kind = _value(record.kind)
     try:
         group, base = record.group, kind

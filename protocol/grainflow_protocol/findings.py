@@ -14,7 +14,7 @@ class Finding(msgspec.Struct, tag=True):
 
 
 class Starting(msgspec.Struct, tag=True):
-    """The check to blame if the process now dies or hangs."""
+    """A check is starting. If the process now dies or hangs, this check is reported as the cause."""
 
     check: str
 

@@ -24,17 +24,19 @@ class Buffer(ABC):
 
     @property
     def priority(self) -> float | None:
+        """The priority given to `device.buffer`. A job's buffers of the lowest priority are swapped out first."""
         return self._priority
 
     @property
     @abstractmethod
     def is_resident(self) -> bool:
-        """Whether it is on the device at this moment."""
+        """Whether the buffer is on the device at this moment."""
 
     def resident(self, write: bool = True) -> AbstractContextManager[Any]:
-        """Use as `with buffer.resident() as array`. It stays in place for all the work that the block enqueues.
+        """Bring the buffer to the device: `with buffer.resident() as array`.
 
-        `write=False` promises not to change it, which spares the copy back to the host.
+        It stays there for all the work that the block enqueues. `write=False` promises not to change it, which saves
+        the copy back to the host.
         """
         if write and not self._is_writable:
             raise ValueError("this buffer is read-only: use resident(write=False)")
@@ -45,7 +47,7 @@ class Buffer(ABC):
 
     @abstractmethod
     def get(self) -> Any:
-        """A NumPy copy. It waits for the work on the buffer, and does not bring it to the device."""
+        """Return a NumPy copy, once queued work on the buffer has ended. It does not bring it to the device."""
 
     def __repr__(self) -> str:
         return f"<Buffer {self.shape} {self.dtype} on the {'device' if self.is_resident else 'host'}>"
@@ -55,7 +57,7 @@ class Buffer(ABC):
 
 
 class _HostBuffer(Buffer):
-    """A buffer that has reached a client, which need have no device."""
+    """What a buffer becomes when it is unpickled in a client, which may have no device."""
 
     def __init__(self, array: Any, priority: float | None) -> None:
         super().__init__(array.shape, array.dtype, priority, array.flags.writeable)
@@ -113,19 +115,19 @@ class Device(ABC):
 
     @abstractmethod
     def buffer(self, array: Any, priority: float | None = None) -> Buffer:
-        """A swappable copy of `array`. Buffers may add up to more than `memory`.
+        """Make a swappable copy of `array`. Buffers may add up to more than `memory`.
 
         Of a job's buffers, those of the lowest `priority` leave the device first, and `None` counts as 0.
         Among equals the order is learned from how they are used.
         """
 
     def _land_buffer(self, array: Any, priority: float | None) -> Buffer:
-        """What an unpickled buffer becomes in this process."""
+        """Build the buffer that an unpickled one becomes in this process."""
         return _HostBuffer(array, priority)
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for all that this lane has enqueued. Other lanes go on."""
+        """Wait for all the work that this lane has enqueued. Other lanes keep running."""
 
     @abstractmethod
     def generator(self, key: bytes) -> Any:
@@ -135,7 +137,7 @@ class Device(ABC):
         return f"<Device {self.name!r} ({self.kind})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # State that mentions its device must mean the new one after a move.
+        # A device unpickles as the local one, so that a grain that has moved refers to its new device.
         from grainflow_protocol.current import device_if_any
 
         return device_if_any, ()
@@ -148,12 +150,12 @@ class Grain:
     """
 
     rebuildable: ClassVar[bool] = False
-    """Set it if the attributes are only a cache. Then nothing is carried, and `init` runs after a move."""
+    """Set it if the attributes are only a cache. Then they are not moved, and `init` runs again after a move."""
 
     item: Any
     index: int
     round: int
-    """Counted from 0."""
+    """The number of the running round, counted from 0."""
 
     def __init__(self, item: Any = None, index: int = 0) -> None:
         """Build a grain by hand, to debug its stages. Workers do not call this: set state up in `init`."""
@@ -163,6 +165,7 @@ class Grain:
 
     @property
     def device(self) -> Device:
+        """The device that this grain is running on, as `gf.device()` returns it."""
         from grainflow_protocol.current import device
 
         return device()

@@ -1,4 +1,4 @@
-"""Acts when a library has been imported, without importing it."""
+"""Runs a callback when a library is imported, without importing the library itself."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def after_import(name: str, then: Callable[[ModuleType], object]) -> None:
 
 
 class _Watcher:
-    """A finder that leaves the finding to those behind it."""
+    """An import finder that delegates to the finders after it, and wraps the loader that they return."""
 
     def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
         self._name, self._then = name, then

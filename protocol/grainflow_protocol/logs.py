@@ -39,7 +39,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def _plain(value: object) -> object:
-    """Whatever it is given, the line must stay JSON, which has no NaN."""
+    """Convert any value to one that is valid JSON, which has no NaN. Its `repr` is the last resort."""
     try:
         return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
@@ -47,7 +47,7 @@ def _plain(value: object) -> object:
 
 
 def configure(level: str, format: str, pattern: str = "%(asctime)s %(levelname)s %(message)s") -> None:
-    """Log to standard error. The level is for grainflow alone: libraries say only what is wrong."""
+    """Log to standard error. `level` applies to grainflow alone: other libraries log only warnings and errors."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if format == "json" else logging.Formatter(pattern, "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING)
@@ -56,7 +56,7 @@ def configure(level: str, format: str, pattern: str = "%(asctime)s %(levelname)s
 
 
 def chosen_by_variables(usual_level: str) -> tuple[str, str]:
-    """The level and the format, for an embedded cluster, which has no flags."""
+    """Read the level and the format from the environment, for an embedded cluster, which has no flags."""
     return _choice("GRAINFLOW_LOG_LEVEL", LEVELS, usual_level), _choice("GRAINFLOW_LOG_FORMAT", FORMATS, "text")
 
 

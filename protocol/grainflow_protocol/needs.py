@@ -13,7 +13,7 @@ from grainflow_protocol.wire import limits
 
 _KEY = re.compile(r"[\w./-]+")
 _CAPABILITY = re.compile(r"(\d{1,2})(?:\.(\d))?|sm_(\d{1,2})(\d)")
-_IMPLAUSIBLE_MAJOR = 30  # from here on, it is 86 for 8.6
+_IMPLAUSIBLE_MAJOR = 30  # a major version this high is a slip, such as 86 for 8.6
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -22,13 +22,13 @@ class Needs:
 
     gpu: bool
     memory: int
-    """Bytes, set aside for the job on each worker that runs it."""
+    """Bytes of device memory, which are set aside for the job on each worker that runs it."""
     compute_capability: tuple[int, int] | None
-    """The least."""
+    """The lowest compute capability that will do, as (major, minor)."""
     profile: str | None
-    """A glob on the device's whole name, in any case, as in `"*MIG 1g.*"`."""
+    """A glob that the device's whole name must match, ignoring case, such as `"*MIG 1g.*"`."""
     labels: Mapping[str, str] = dataclasses.field(hash=False)
-    """Each as given to `grainflow worker --label`."""
+    """Labels that the worker must have, each as given to `grainflow worker --label`."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ def _text(name: str, value: Any) -> str:
         raise TypeError(f"{name} must be text, not {value!r}")
     if not 0 < len(value) <= limits.NAME_CHARACTERS or not value.isprintable():
         raise ValueError(f"{name} must be 1 to {limits.NAME_CHARACTERS} printable characters, not {value!r}")
-    return "".join(value)  # a plain str, which a subclass such as NumPy's is not
+    return "".join(value)  # turns a subclass of str, such as NumPy's, into a plain str
 
 
 def _labels(pairs: Iterable[tuple[Any, Any]]) -> dict[str, str]:
@@ -96,7 +96,7 @@ def _labels(pairs: Iterable[tuple[Any, Any]]) -> dict[str, str]:
 
 
 def parse_labels(texts: Iterable[str]) -> dict[str, str]:
-    """From `KEY=VALUE` texts, each of which may be a list with commas."""
+    """Parse labels from `KEY=VALUE` texts, each of which may be a comma-separated list."""
     entries = [entry.strip() for text in texts for entry in text.split(",") if entry.strip()]
     for entry in entries:
         if "=" not in entry:

@@ -26,7 +26,7 @@ from grainflow_protocol.wire.link import Buffer, Payload, check_payload, check_s
 
 
 class Access(enum.Enum):
-    """How arrays arrive."""
+    """Whether the arrays of a payload are writable once it is loaded."""
 
     WRITABLE = enum.auto()
     READ_ONLY = enum.auto()
@@ -34,7 +34,7 @@ class Access(enum.Enum):
 
 
 class Referenced:
-    """Travels as a name. It must outlive every payload that mentions it, so those keep it alive."""
+    """An object that is pickled as a reference. Every payload that mentions it keeps it alive."""
 
 
 class _Parts(list[Buffer]):
@@ -53,12 +53,13 @@ def referenced_by(payload: Payload) -> list[Any]:
     return getattr(payload, "referenced", [])
 
 
-# On a worker: whether a class or function is of a client's module that is out of `sys.modules` for another job's turn.
+# A worker sets this. It tells whether a class or function belongs to a client's module that has been taken out of
+# `sys.modules` while another job runs.
 is_set_aside: Callable[[Any], bool] | None = None
 
 
 class Dump(cloudpickle.Pickler):  # type: ignore[misc]
-    """One object's `parts`.
+    """Pickles one object into `parts`.
 
     With a `device`, its arrays are fetched on the calling lane, and the parts are valid once that lane has
     been waited for. With `snapshot`, later writes to the object do not show in the parts. Classes that
@@ -81,7 +82,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         self._access = access
         self._device = device
         self._definitions = definitions
-        # A function, not a method: the pickler would keep itself, and the arrays, alive in a cycle.
+        # The buffer callback is a closure. A bound method would keep the pickler, and its arrays, alive in a cycle.
         self._pending: set[int] = set()
         super().__init__(stream, 5, _buffer_keeper(self.parts, self._pending, snapshot))
         self.dump(value)
@@ -103,7 +104,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             if is_set_aside is not None and is_set_aside(value):
                 return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
         elif kind is _Cached and cloudpickle.cloudpickle._lookup_module_and_qualname(value) is None:
-            # It may refer to itself, so it is made empty and then given its function.
+            # A cached function may refer to itself, so the cache is made empty and then given its function.
             return _new_cached, (value.cache_parameters(),), value.__wrapped__, None, None, _fill_cached
         elif (numpy := sys.modules.get("numpy")) is not None:
             if issubclass(kind, getattr(numpy, "ndarray", ())):
@@ -160,7 +161,7 @@ def _buffer_keeper(parts: list[Buffer], pending: set[int], snapshot: bool) -> An
         nonlocal size
         raw = buffer.raw()
         if id(buffer) in pending:
-            parts.append(raw)  # still on its way from the device, so it cannot be copied yet
+            parts.append(raw)  # its download may still be running, so it cannot be copied yet
         elif raw.nbytes < limits.INLINE_PART_BYTES:
             return True
         else:
@@ -184,7 +185,7 @@ def load(payload: Payload, device: Device | None = None, *, land_all: bool = Fal
 
 
 def load_next(parts: Iterator[Buffer], device: Device | None = None, *, land_all: bool = False) -> Any:
-    """Load one dump. Arrays that came from a device land on `device`, or else on the host."""
+    """Load the next dump in `parts`. Arrays that came from a device go to `device`, or without one to the host."""
     token = arrays.landing.set((device, land_all))
     try:
         return pickle.loads(next(parts), buffers=parts)
@@ -193,7 +194,7 @@ def load_next(parts: Iterator[Buffer], device: Device | None = None, *, land_all
 
 
 class Frozen:
-    """An object as it was at this moment. It loads as the object itself."""
+    """A pickled copy of an object, taken when this is made. It unpickles as the object itself."""
 
     __slots__ = ("parts",)
 

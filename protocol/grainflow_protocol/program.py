@@ -18,7 +18,7 @@ class Program(NamedTuple):
     setup: Callable[[Any], Any] | None
     reduce: Reduce | None
     items: range | None
-    definitions: Definitions = Definitions()  # last, since pickling the other fields is what fills it
+    definitions: Definitions = Definitions()  # must stay last, since pickling the other fields fills it
 
 
 class WithoutItem(NamedTuple):
@@ -29,7 +29,7 @@ class WithoutItem(NamedTuple):
 
 
 class BrokenHistory(NamedTuple):
-    """Sent in place of the rounds to replay. A grain that has never given a result can still start afresh."""
+    """Sent in place of rounds that cannot be replayed. Only a grain that has never given a result may be rebuilt."""
 
     seen: list[tuple[int, int]]
     reason: str
@@ -40,19 +40,19 @@ class BrokenHistory(NamedTuple):
 
 
 def in_place(reduce: Reduce) -> Reduce:
-    """The quickest form of `reduce` for a left operand that the caller owns."""
+    """Return the fastest form of `reduce`, which may change its left operand. The caller must own that operand."""
     return values.add_into if reduce is values.add else reduce
 
 
 def finish(fold: Fold, reduce: Reduce, initial: tuple[Any, ...]) -> Any:
-    """The value of a whole reduction. `initial` holds one value or none."""
+    """Return the final value of a complete reduction. `initial` holds one value or none."""
     if not len(fold):
         return initial[0]
     return reduce(initial[0], fold.total()) if initial else fold.total()
 
 
 class Merge(NamedTuple):
-    """Partial reductions that hold device values. The client has a worker join them, as one more grain."""
+    """Partial reductions that hold device values. The client sends this to a worker as a grain, to join them."""
 
     reduce: Reduce
     reproducible: bool
@@ -78,7 +78,7 @@ class Merge(NamedTuple):
 
 
 def _placed_like(value: Any, example: Any) -> Any:
-    """Bring back to the host those arrays that the grains keep there."""
+    """Move the arrays in `value` to the side, host or device, on which `example` has its own."""
     if tensors.is_tensor(value) and tensors.is_tensor(example):
         return value.to(example.device)
     if values.is_device_array(value):

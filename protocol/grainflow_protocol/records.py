@@ -6,6 +6,8 @@ import msgspec
 
 
 class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One worker's device, state and recent work, as `client.workers()` reports it."""
+
     name: str
     host: str
     pid: int
@@ -18,34 +20,34 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     lanes: int
     """How many grains of a `Grain` class it runs at once."""
     function_lanes: int = 1
-    """The same for a plain function."""
+    """How many grains of a plain function it runs at once."""
     python: str
     numpy: str
     state: str
     """`"idle"`, `"setup"`, `"busy"`, `"draining"` or `"set aside"`."""
     note: str
-    """Why it was set aside."""
+    """Why the worker was set aside."""
     grains: int
-    """Run since it joined."""
+    """How many grains it has run since it joined."""
     busy_seconds: float
     share: float | None = None
     """Its fraction of the grains of the running rounds, or else of the last round that ran."""
     grains_per_second: float = 0.0
-    """Over the last five seconds, or over its last grains if they take longer."""
+    """Its rate over the last five seconds, or over its last grains if they take longer."""
     busy_fraction: float = 0.0
-    """Of the last five seconds."""
+    """The part of the last five seconds in which it was busy."""
     form: str = ""
     """`"card"`, `"passthrough"`, `"vgpu"` or `"mig"`. Empty on a CPU, and where NVML does not tell."""
     compute_capability: tuple[int, int] | None = None
     labels: dict[str, str] = {}
     memory_declared: int = 0
-    """Of `memory`, what is set aside for the jobs that have been admitted."""
+    """The bytes of `memory` that are set aside for the jobs that have been admitted."""
     gang: str = ""
     """The name of the gang that holds it."""
     rank: int | None = None
-    """Its place in that gang."""
+    """Its rank in that gang."""
 
-    # From NVML, for the whole device. Each is `None` on a CPU, and where NVML refuses it.
+    # The rest come from NVML, for the whole device. Each is `None` on a CPU, and where NVML does not report it.
     utilization: int | None = None
     """Percent."""
     memory_used: int | None = None
@@ -56,10 +58,12 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """Watts."""
     power_limit: float | None = None
     throttling: tuple[str, ...] | None = None
-    """Why its clocks are held down. Empty if they are not."""
+    """The reasons why its clocks are slowed. Empty if they are not."""
 
 
 class JobRecord(msgspec.Struct, frozen=True):
+    """One job's state and progress, as `client.jobs()` reports it."""
+
     id: str
     name: str
     state: str
@@ -69,20 +73,20 @@ class JobRecord(msgspec.Struct, frozen=True):
     """
     round: int
     done: int
-    """Grains of that round."""
+    """How many grains of that round have finished."""
     total: int | None
-    """`None` until an iterator has ended."""
+    """How many grains the round has. `None` until an iterator of items has ended."""
     seconds: float
-    """From its opening until now, or until it ended."""
+    """The time from the job's opening until now, or until it ended."""
     seconds_left: float | None = None
-    """Of the running round, at its pace so far. `None` while that is not known."""
+    """The time that the running round still needs, at its pace so far. `None` while that is not known."""
     failed: int = 0
-    """Of `done`, the grains that gave an error."""
+    """How many of the `done` grains gave an error."""
     ended_seconds_ago: float | None = None
-    """`None` while it is open."""
+    """`None` while the job is open."""
     note: str = ""
-    """What it waits for, or why it was cancelled."""
+    """What the job is waiting for, or why it was cancelled."""
     is_gang: bool = False
-    """If so, its grains are its ranks."""
+    """Whether the job is a gang, whose grains are its ranks."""
     ranks: tuple[str, ...] = ()
     """The workers of a running gang, by rank."""

@@ -8,7 +8,7 @@ import re
 
 DEFAULT_PORT = 7555
 DEFAULT_ADDRESS = f"tcp://127.0.0.1:{DEFAULT_PORT}"
-IPC_PATH_BYTES = 103  # what fits on Linux and on macOS
+IPC_PATH_BYTES = 103  # the longest socket path that works on both Linux and macOS
 
 _HOST_AND_PORT = re.compile(r"(?P<host>\[[^\]]+\]|[\w-]+(\.[\w-]+)*\.?|\*)?(:(?P<port>[0-9]{1,9}))?", re.ASCII)
 _PADDING = re.compile(r"\A[\s\ufeff\u200b\x1a]+|[\s\ufeff\u200b\x1a]+\Z")
@@ -27,7 +27,7 @@ _SECONDS = {
     )
     for name in names.split()
 }
-# A lone letter is binary, as it is to Docker and Slurm.
+# A unit of one letter is a power of 1024, as it is in Docker and Slurm.
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + ending: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -36,12 +36,12 @@ _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
 
 
 def trimmed(text: str) -> str:
-    """Without the spaces, line ends and invisible marks that editors and pasting leave around a value."""
+    """Strip the spaces, line ends and invisible marks that editors and pasting leave around a value."""
     return _PADDING.sub("", text)
 
 
 def unquoted(text: str) -> str:
-    """Trimmed, and without a pair of quotes around it: Docker's --env-file and cmd.exe keep those."""
+    """Trim a value and strip one pair of quotes, which Docker's --env-file and cmd.exe leave in place."""
     text = trimmed(text)
     return trimmed(text[1:-1]) if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
@@ -83,7 +83,7 @@ def parse_duration(text: str, setting: str) -> float:
         raise ValueError(f"{setting} {text!r} is ambiguous: write {first}h{second}m or {first}m{second}s")
     parts = re.findall(_AMOUNT, rest)
     units = [_SECONDS.get(unit, 0) for _, unit in parts]
-    # Units must fall, so that a slip such as 1m30m is not added up.
+    # Units must be in descending order, so that a typo such as 1m30m is refused and not added up.
     if not parts or not all(units) or re.sub(_AMOUNT, "", rest).strip() or units != sorted(set(units), reverse=True):
         raise ValueError(f"{setting} {text!r} is not a duration such as 45s, 90m, 1h30m or 1:30:00")
     return sum(float(number) * unit for (number, _), unit in zip(parts, units, strict=True))

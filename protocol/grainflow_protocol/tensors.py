@@ -1,4 +1,4 @@
-"""PyTorch's tensors as raw frames. Nothing here imports PyTorch until a tensor arrives.
+"""Pickles PyTorch's tensors as raw buffers. Nothing here imports PyTorch until a tensor arrives.
 
 PyTorch's own pickle copies a view's whole storage into the stream, and loads a GPU's tensor only on a GPU.
 """
@@ -24,7 +24,7 @@ def is_device_tensor(value: Any) -> bool:
 
 
 def is_bare_device_tensor(value: Any) -> bool:
-    """Whether it is a GPU tensor that `clone` copies whole: no subclass, gradient or attribute."""
+    """Whether `value` is a GPU tensor that `clone` copies whole: it has no subclass, gradient or attribute."""
     if not is_device_tensor(value) or type(value) is not (torch := sys.modules["torch"]).Tensor:
         return False
     return _is_plain(torch, value) and not value.__dict__ and not (value.is_leaf and value.grad is not None)
@@ -36,13 +36,13 @@ def clone(tensor: Any) -> Any:
 
 
 def reduce_tensor(value: Any, load: Callable[..., Any]) -> Any:
-    """For `reducer_override`. `load` must pass its arguments on to `load_tensor`, after the device to land on.
+    """Reduce a tensor for `reducer_override`. `load` must call `load_tensor` with a device and its own arguments.
 
     A host tensor's memory is not copied if it has no gaps. A GPU's is fetched on the calling thread's stream.
     """
     torch = sys.modules["torch"]
     if not _is_plain(torch, value):
-        return NotImplemented  # a sparse or nested one pickles as plain tensors, which come back here
+        return NotImplemented  # PyTorch pickles a sparse or nested tensor as plain ones, which come back here
     check_size(size := value.numel() * value.element_size())
     host = value.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
     if not _has_no_gaps(host):
@@ -67,7 +67,7 @@ def load_tensor(
     was_on_device: bool,
 ) -> Any:
     torch: Any = importlib.import_module("torch")
-    # Always a copy: a tensor cannot be read-only, and the frame may be loaded again for the next round.
+    # The bytes are always copied: a tensor cannot be read-only, and the frame may be loaded again next round.
     tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
     if tensor.numel():
         memoryview(_bytes_of(tensor))[:] = memoryview(raw).cast("B")
@@ -84,7 +84,7 @@ def _set_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 
 def _is_plain(torch: Any, value: Any) -> bool:
-    """Whether its elements, shape and attributes are all that there is to it."""
+    """Whether the tensor is fully described by its elements, shape and attributes."""
     if value.layout is not torch.strided or value.is_quantized or value.is_nested or value.is_meta:
         return False
     own_ways = {"__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__"}
@@ -94,7 +94,7 @@ def _is_plain(torch: Any, value: Any) -> bool:
 
 
 def _has_no_gaps(tensor: Any) -> bool:
-    """Whether its elements fill one stretch of memory, in any order of the axes."""
+    """Whether the tensor's elements fill one contiguous block of memory, in any order of the axes."""
     expected = 1
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if length > 1 and stride != expected:
@@ -104,7 +104,7 @@ def _has_no_gaps(tensor: Any) -> bool:
 
 
 class _Memory:
-    """Keeps a tensor alive under an array of its bytes."""
+    """Exposes a tensor's bytes to NumPy, and keeps the tensor alive for as long as the array."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -118,7 +118,7 @@ class _Memory:
 
 
 def _bytes_of(tensor: Any) -> Any:
-    # Not `Tensor.numpy`, which lacks some dtypes and leaves the storage unable to grow.
+    # `Tensor.numpy` is avoided, since it lacks some dtypes and leaves the storage unable to grow.
     import numpy
 
     return numpy.asarray(_Memory(tensor))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-LOADING = -1  # in place of a count of grains
+LOADING = -1  # in place of a count of grains, this marks the loading of the job
 
 
 class TraceEvent(NamedTuple):

@@ -44,7 +44,7 @@ class Fold:
         self._nodes[start, size] = value
 
     def add_run(self, start: int, values: list[Any], reduce: Reduce) -> None:
-        """Add consecutive leaves a level at a time, which keeps the loop in C."""
+        """Add consecutive leaves. They are reduced a level at a time, which keeps the loop in C."""
         for first, size in aligned_ranges(start, start + len(values)):
             level = values[first - start : first - start + size]
             while len(level) > 1:
@@ -59,7 +59,7 @@ class Fold:
 
 
 class Accumulator(Fold):
-    """`reproducible=False`: one value, whatever the order."""
+    """The fold for `reproducible=False`: it keeps one value, and reduces into it in order of arrival."""
 
     def add(self, start: int, size: int, value: Any) -> None:
         self._nodes[0, 0] = self._reduce(self._nodes[0, 0], value) if self._nodes else value

@@ -50,13 +50,13 @@ def _add(left: Any, right: Any, in_place: bool) -> Any:
             raise ValueError(f"gf.add got tuples of {len(left)} and {len(right)} values")
         return _like(left, [_add(a, b, in_place) for a, b in zip(left, right, strict=True)])
     if isinstance(left, dict) and isinstance(right, dict):
-        in_place = in_place and type(left) in _DICTS  # only these did `detach` take apart
+        in_place = in_place and type(left) in _DICTS  # `detach` has copied the contents of these types only
         total = left if in_place else copy.copy(left)
         for key, value in right.items():
             total[key] = _add(total[key], value, in_place) if key in total else detach(value)
         return total
     if _is_boolean(left) and _is_boolean(right):
-        return left.astype("int64") + right  # NumPy would give `left or right`, where `sum` counts
+        return left.astype("int64") + right  # NumPy's `+` would give `left or right`, but a sum should count
     if in_place and _is_array(left) and type(left) is type(right):
         if left.shape == right.shape and left.dtype == right.dtype and left.dtype.kind in "iufc":
             left += right
@@ -64,7 +64,7 @@ def _add(left: Any, right: Any, in_place: bool) -> Any:
     elif in_place and isinstance(right, list):
         right = detach(right)
     elif in_place and tensors.is_tensor(right):
-        right = right.detach()  # or the sum would keep the graph of every grain
+        right = right.detach()  # otherwise the sum would keep every grain's autograd graph
     return left + right
 
 
@@ -73,7 +73,7 @@ def _is_boolean(value: Any) -> bool:
 
 
 def _like(original: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
-    make = getattr(original, "_make", tuple)  # a named tuple stays one
+    make = getattr(original, "_make", tuple)  # keeps a named tuple's type
     made: tuple[Any, ...] = make(values)
     return made
 
@@ -89,18 +89,18 @@ def detach(value: Any) -> Any:
 
 
 def _detach(value: Any, memo: dict[int, Any]) -> Any:
-    """Unlike `deepcopy`, it copies an array or a dict once for each place that it is in: `add_into` writes to each."""
+    """Like `deepcopy`, but an array or dict that occurs twice is copied twice, since `add_into` writes to each."""
     if type(value) in _ATOMS:
         return value
     if _is_array(value) and not value.dtype.hasobject:
         return value.copy(order="K")
     if tensors.is_tensor(value):
-        return value.detach().clone()  # `deepcopy` takes a view's whole storage, and refuses one in a graph
+        return value.detach().clone()  # `deepcopy` copies a view's whole storage, and refuses a tensor in a graph
     if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         return _like(value, [_detach(inner, memo) for inner in value])
     if type(value) not in _DICTS or id(value) in memo:
         return value if is_atom(value) else copy.deepcopy(value, memo)
-    made = memo[id(value)] = value.copy()  # in the memo only while its contents may lead back to it
+    made = memo[id(value)] = value.copy()  # memoized only while its contents are copied, to stop cycles
     for key, inner in value.items():
         if type(inner) not in _ATOMS:
             made[key] = _detach(inner, memo)

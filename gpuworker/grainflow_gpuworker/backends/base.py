@@ -1,4 +1,4 @@
-"""The one interface behind which `cuda` and `cpu` differ."""
+"""The interface that the `cuda` and `cpu` back ends implement."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ class Lane(ABC):
 
     @abstractmethod
     def start_timing(self) -> None:
-        """Mark the start of a stretch of grains."""
+        """Mark the start of the grains that `finish` will time."""
 
     @abstractmethod
     def finish(self) -> tuple[float, float]:
-        """Wait for this lane alone. Returns seconds since `start_timing`: on the device, and of those in copies."""
+        """Wait for this lane only. Returns its device seconds since `start_timing`, and how many were in copies."""
 
     def finish_later(self) -> Callable[[], tuple[float, float]]:
         """Mark the end of the grains without waiting. Any thread may call the result in place of `finish`."""
@@ -49,7 +49,7 @@ class Lane(ABC):
         """Wait for all that this lane has enqueued."""
 
     def await_downloads(self) -> None:
-        """Make what this lane has downloaded valid. It waits only if a download is under way."""
+        """Wait until this lane's downloads are complete. If none is under way, it returns at once."""
         if self.is_downloading:
             self.wait()
 
@@ -66,7 +66,7 @@ class Staging(ABC):
 
     @abstractmethod
     def read(self, array: Any, step: int) -> Iterator[tuple[int, Any]]:
-        """Host copies of `step` bytes at most, with their offsets. The next are under way while one is used."""
+        """Yield (offset, host copy) in chunks of up to `step` bytes. Later chunks are copied while one is used."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: Any, order: str, stream: Any) -> Any: ...
@@ -94,20 +94,20 @@ class Backend(Device):
     model: str
     """The hardware's name."""
     default_lanes: int
-    """For a `Grain` class. A plain function gets one."""
+    """How many lanes a `Grain` class gets by default. A plain function gets one."""
     swapper: Swapper | None = None
-    """Made with the first buffer, so that a process without one pays nothing."""
+    """Created with the first buffer, so that a process without buffers pays nothing."""
     _whose_turn: Callable[[], object] | None = None
 
     def serve_lane(self, running: Running, whose_turn: Callable[[], object]) -> None:
-        """Say how buffers can tell which grain the calling thread runs, and which job has the device."""
+        """Register the calling lane, so that the swapper can tell which grain it runs and which job has the device."""
         _thread.running, self._whose_turn = running, whose_turn
 
     def buffer(self, array: Any, priority: float | None = None) -> Buffer:
         return self._open_swapper().create(array, priority)
 
     def _land_buffer(self, array: Any, priority: float | None) -> Buffer:
-        if self._whose_turn is None:  # a client, which may have called gf.device()
+        if self._whose_turn is None:  # this is a client, which has a back end only because it called gf.device()
             return super()._land_buffer(array, priority)
         return self._open_swapper().land(array, priority, array.flags.writeable)
 
@@ -133,7 +133,7 @@ class Backend(Device):
         """The calling thread's lane. The first call creates it and makes its stream current."""
 
     def staging(self) -> Staging | None:
-        """`None` where the device's arrays are the host's."""
+        """Return the mover of device arrays for gangs, or `None` if the device's arrays are host arrays."""
         return None
 
     def nccl(self) -> Any:
@@ -146,10 +146,10 @@ class Backend(Device):
 
     @abstractmethod
     def free_caches(self) -> None:
-        """Hand cached memory back. It may wait for the whole device, so it is not for normal work."""
+        """Release cached memory. This may wait for the whole device, so keep it out of normal work."""
 
     def release_memory(self) -> None:
-        """After a job has ended: swapped buffers take the room that it left, and the driver gets the rest."""
+        """Call after a job has ended. Swapped buffers return to the room that it left, and the driver gets the rest."""
         if self.swapper is not None:
             self.swapper.tidy()
         self.free_caches()

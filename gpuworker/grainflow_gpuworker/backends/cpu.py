@@ -47,7 +47,7 @@ class CpuBackend(Backend):
     def stream(self) -> None:
         return None
 
-    # Both copy, as they do on a GPU: code that is right on one back end is then right on the other.
+    # Upload and download both copy, as on a GPU, so that code that is right on one back end is right on the other.
     def upload(self, array: Any) -> Any:
         return self.xp.array(array)
 

@@ -10,7 +10,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 # Checkpoints that hold a generator name this class by its module, so it must not move or be renamed.
 class _KeySequence(ISpawnableSeedSequence):
-    """Hands over a key that is already a hash. `SeedSequence` would mix it again, at three times the cost."""
+    """A seed from a key that is already a hash. `SeedSequence` would mix it again, at three times the cost."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key

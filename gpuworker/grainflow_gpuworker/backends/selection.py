@@ -33,7 +33,7 @@ def _open_cuda(slot: Slot, name: str) -> Backend:
     cuda.watch_for_torch()
     if slot.index is not None:
         visibility.show_as_index(slot.index)
-    if warning := remedies.clash_warning():  # a kernel has just run, so this is no reason to stop
+    if warning := remedies.clash_warning():  # a kernel has just run, so the clash is not fatal
         log.warning("%s: %s", name, warning)
     backend: Backend = cuda
     return backend

@@ -19,7 +19,7 @@ _FORM = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{
 
 class Place(NamedTuple):
     host: str
-    ports: range  # empty for any
+    ports: range  # an empty range means any port
 
 
 def check(listen: str, advertise: str | None) -> None:
@@ -60,7 +60,7 @@ def tcp(host: str, port: int) -> str:
 
 
 def numeric(host: str) -> str:
-    """IPv4 where the name has it, as for the broker. Raises `OSError`."""
+    """Resolve a host to an address, preferring IPv4 as the link to the broker does. Raises `OSError`."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except UnicodeError as error:
@@ -69,7 +69,7 @@ def numeric(host: str) -> str:
 
 
 def facing(broker_address: str) -> str:
-    """This host's address on the way to the broker. Raises `OSError`."""
+    """Return the address of this host's interface that routes to the broker. Raises `OSError`."""
     host, port = host_and_port(broker_address)
     host = numeric(host)
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -78,14 +78,14 @@ def facing(broker_address: str) -> str:
 
 
 def machine() -> str:
-    """The same for all the containers of one host."""
+    """Return an id that is the same in all the containers of one host."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
 
 
 def network() -> str:
-    """The same for processes that share a loopback interface."""
+    """Return an id that is the same for all processes that share a loopback interface."""
     with contextlib.suppress(OSError):
         return f"{machine()} {os.stat('/proc/self/ns/net').st_ino}"
     return machine()

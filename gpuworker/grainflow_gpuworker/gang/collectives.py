@@ -16,8 +16,8 @@ from grainflow_protocol import tensors, values
 from grainflow_protocol.comm import CommError, Operation
 from grainflow_protocol.wire import limits
 
-SPLIT_BYTES = 512 * limits.KIB  # from here each rank reduces a part of an array
-FEW_RANKS = 4  # up to here every rank talks to every other, and beyond it they form a tree
+SPLIT_BYTES = 512 * limits.KIB  # an array this large is split, and each rank reduces one part
+FEW_RANKS = 4  # up to this many ranks all exchange values directly, and more form a tree
 
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 _PLAIN: dict[str, Callable[[Any, Any], Any]] = {"sum": values.add, "prod": operator.mul, "min": min, "max": max}
@@ -27,7 +27,7 @@ _DIGEST_MODULUS = (1 << 61) - 1
 
 class Collectives:
     def __init__(self, exchange: Exchange, is_uniform: bool) -> None:
-        """`is_uniform`: all the ranks' processors add alike, down to the bits of a NaN."""
+        """`is_uniform` says that all the ranks' processors give the same sums, down to the bits of a NaN."""
         self.exchange, self.rank, self.size = exchange, exchange.rank, len(exchange.peers)
         self.count = self.digest = 0
         self._backend = exchange.packer.backend
@@ -80,7 +80,7 @@ class Collectives:
         return self.share(value, _copy(value), self.begin(signatures.ALLGATHER))
 
     def share(self, value: Any, own: Any, tag: int) -> list[Any]:
-        """Every rank's `value`, with `own` in this rank's place."""
+        """Exchange `value` with every rank. Returns the values by rank, with `own` in this rank's place."""
         sends = self._send_to_each(value, self._others, tag)
         gathered = self._collect(own, tag)
         for sent in sends:
@@ -97,7 +97,7 @@ class Collectives:
         return [own if rank == self.rank else self.exchange.receive_now(rank, tag) for rank in range(self.size)]
 
     def _spread(self, value: Any, root: int, tag: int) -> Any:
-        """Down a binomial tree, each rank sending first to its largest branch."""
+        """Broadcast down a binomial tree. Each rank sends first to its largest branch."""
         place = (self.rank - root) % self.size
         reach = place & -place or 1 << self.size.bit_length()
         if place:
@@ -109,7 +109,7 @@ class Collectives:
         return value
 
     def allreduce(self, value: Any, op: Operation) -> Any:
-        """Each way folds the same tree of aligned power-of-two ranges of ranks."""
+        """Pick an algorithm by the value's type and size. All follow the same tree of aligned ranges of ranks."""
         if not isinstance(op, str):
             tag = self.begin(signatures.ALLREDUCE, len(signatures.OPERATIONS))
             return self._reduce_by_tree(_copy(value), op, tag)
@@ -117,7 +117,7 @@ class Collectives:
         on_device = values.is_device_array(value)
         is_array = on_device or (type(value) is np.ndarray and value.dtype.kind in "biufc")
         if op == "sum" and (is_array or isinstance(value, np.bool_)) and value.dtype.kind == "b":
-            value = value.astype(np.int64)  # it counts, as gf.add does
+            value = value.astype(np.int64)  # a sum of booleans counts them, as gf.add does
         if is_array and value.nbytes >= SPLIT_BYTES:
             layout = zlib.crc32(repr((value.shape, value.dtype.str)).encode()) | 2
             return self.reduce_in_parts(value, op, self.begin(signatures.ALLREDUCE, detail, layout))
@@ -126,7 +126,7 @@ class Collectives:
             return self._reduce_by_tree(_copy(value), _combiner(op), self.begin(signatures.ALLREDUCE, detail))
 
         tag = self.begin(signatures.ALLREDUCE, detail, 1)
-        if on_device:  # it must cross the host anyway, and a kernel for each step would cost more than the sums
+        if on_device:  # it goes through the host anyway, and summing there is cheaper than a kernel per step
             value = self._backend.download(value)
             self._backend.lane().await_downloads()
         if self.size == 1:
@@ -138,7 +138,7 @@ class Collectives:
         return self._backend.upload(total) if on_device else total
 
     def _reduce_by_tree(self, value: Any, combine: Callable[[Any, Any], Any], tag: int) -> Any:
-        """Each step is computed once, so even a function that is not deterministic gives one answer."""
+        """Reduce to rank 0 and broadcast. Each step runs once, so even a nondeterministic function gives one answer."""
         total, step = value, 1
         while step < self.size and not self.rank & step:
             if self.rank + step < self.size:
@@ -149,7 +149,7 @@ class Collectives:
         return self._placed_like(self._spread(total, 0, tag), value)
 
     def _placed_like(self, value: Any, model: Any) -> Any:
-        """`value` with its arrays on the device where `model` has them there. A CPU's rank sends them all as host's."""
+        """Upload the arrays of `value` that `model` has on the device, since a CPU's rank sends only host arrays."""
         if self._backend.kind == "cpu":
             return value
         if values.is_device_array(model) and isinstance(value, np.ndarray | np.generic):
@@ -161,7 +161,7 @@ class Collectives:
         return value
 
     def reduce_in_parts(self, array: Any, op: str, tag: int) -> Any:
-        """Each rank reduces one part and gives it to the others, so under twice the array leaves a rank."""
+        """Each rank reduces one part and sends it to the others, so each sends less than twice the array's size."""
         if self.size == 1:
             return array.copy()
         exchange, others = self.exchange, self._others
@@ -210,7 +210,7 @@ def _combiner(op: str) -> Callable[[Any, Any], Any]:
             for key, value in right.items():
                 total[key] = combine(left[key], value) if key in left else value
             return total
-        # A tuple of numbers has a least and a greatest, which finds the rank of a value as MPI's MINLOC does.
+        # min and max compare tuples of numbers whole, so (value, rank) finds a value's rank, as MPI's MINLOC does.
         if isinstance(left, tuple) and isinstance(right, tuple) and (op in ("sum", "prod") or _holds_arrays(left)):
             if len(left) != len(right):
                 raise CommError(f"the ranks gave allreduce tuples of {len(left)} and {len(right)} values")
@@ -222,7 +222,7 @@ def _combiner(op: str) -> Callable[[Any, Any], Any]:
             return getattr(left, _UFUNCS[op])(right)
         if hasattr(left, "shape") or hasattr(right, "shape"):
             return getattr(np, _UFUNCS[op])(left, right)
-        # As NumPy does; Python's own would keep a NaN only on the left.
+        # A NaN on either side wins, as in NumPy. Python's min and max would keep it only on the left.
         return right if isinstance(right, float) and right != right else _PLAIN[op](left, right)
 
     return combine
@@ -235,7 +235,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _refuse_lists_of_arrays(value: Any) -> None:
-    """Python would join them, where their owner nearly always means each array with its fellows."""
+    """Raise for a list of arrays. `+` would concatenate the lists, but the user nearly always means elementwise."""
     if isinstance(value, list) and _holds_arrays(value):
         raise TypeError("allreduce takes several arrays as a tuple or a dict. To join lists, pass op=operator.add")
     if isinstance(value, dict | tuple):
@@ -252,5 +252,5 @@ def _check_alike(left: Any, right: Any) -> None:
 
 
 def _copy(value: Any) -> Any:
-    """A rank's own value comes back as the others' do: sharing nothing with what it gave."""
+    """Copy a rank's own value, so that like the other ranks' values it shares nothing with the argument."""
     return values.detach(value)

@@ -150,7 +150,7 @@ class GangComm(Comm):
         try:
             return collective(*arguments)
         except BaseException as error:
-            self._links.abort(error)  # the other ranks are half way through it
+            self._links.abort(error)  # the other ranks are half way through the collective, so the gang must fail
             raise
         finally:
             self._in_use.release()

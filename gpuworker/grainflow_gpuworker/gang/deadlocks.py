@@ -1,8 +1,8 @@
-"""Telling ranks that wait for one another from ranks that are merely slow. No I/O.
+"""Tells deadlocked ranks from ranks that are merely slow. No I/O.
 
-A rank that has waited for a while sends a probe to one that it waits for. Each waiting rank adds its report and
-passes the probe on, and any other drops it. If the reports come to cover every rank that is waited for, and no frame
-is on its way between them, none of them can be the first to go on.
+A rank that has waited for a while sends a probe to a rank that it waits for. Each waiting rank adds its report and
+passes the probe on, and a rank that is not waiting drops it. If the reports come to cover every rank that is waited
+for, and no frame is in flight between them, they are deadlocked.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ _NAMED_RANKS = 8
 class Report(msgspec.Struct, array_like=True):
     rank: int
     doing: str
-    awaited: list[int]  # a frame from any of these might end the wait
-    sent: dict[int, int]  # frames, by rank
+    awaited: list[int]  # a frame from any of these ranks might end the wait
+    sent: dict[int, int]  # counts of frames, by rank
     received: dict[int, int]
 
 
@@ -30,7 +30,7 @@ def next_to_ask(reports: list[Report]) -> int | None:
 
 
 def is_quiet(reports: list[Report]) -> bool:
-    """Whether the last report agrees with the others that nothing is under way between them."""
+    """Whether the last report's frame counts match those of the others, so that no frame is in flight between them."""
     last = reports[-1]
     return all(
         last.sent.get(other.rank, 0) == other.received.get(last.rank, 0)

@@ -1,4 +1,4 @@
-"""Values as a label and bytes, and back. An array's bytes are its own memory, and anything else is pickled."""
+"""Encodes values as a label and bytes, and back. An array's bytes are its own memory, and the rest is pickled."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from grainflow_protocol.errors import PickleError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import check_size
 
-# Any longer label is an array's layout.
+# The labels of pickled values. Any longer label is an array's pickled layout.
 ATOM, PICKLE, PARTS = b"", b"1", b"n"
 
 _ALIGNMENT = 64
 _LABEL_BYTES = 2 * limits.KIB
 _REMEMBERED_LAYOUTS = 1024
 
-# A value that is one stretch of host memory: its label, bytes and size. A large one may be the caller's own memory.
+# A value in one contiguous block of host memory: its label, bytes and size. A large one may be the caller's memory.
 Flat = tuple[bytes, Bytes, int]
 Pieces = Sequence[tuple[int, Bytes]]  # each with its offset
 
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class EncodedValue:
-    """A value that goes in chunks. It may still be the caller's own memory, until `keep`."""
+    """A value that is sent in chunks. Until `Packer.keep` is called, it may be the caller's own memory."""
 
     __slots__ = ("array", "label", "parts", "size")
 
@@ -72,7 +72,7 @@ class Packer:
         return self._pickle(value)
 
     def _plan(self, array: Any, on_device: bool) -> tuple[bytes, Any, int, bool]:
-        """The label (empty if it must be pickled), order and size, and whether the buffer protocol gives its bytes."""
+        """Return the label (empty if it needs pickling), order, size, and whether its buffer can be sent as it is."""
         check_size(array.nbytes)
         dtype, order = array.dtype, order_of(array)
         label = pickle.dumps((dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order, on_device), 5)
@@ -115,7 +115,7 @@ class Packer:
                 yield start + at, view[at : at + step]
 
     def keep(self, encoded: EncodedValue, step: int) -> None:
-        """Give the parcel a copy of its own, on the host."""
+        """Replace the value's data with a host copy, so that the caller may change the original."""
         encoded.parts = [(start, bytes(piece)) for start, piece in self.pieces(encoded, step)]
         encoded.array = None
 
@@ -145,7 +145,7 @@ class Packer:
 
 
 class Sink:
-    """Takes the chunks of one message as they come. Making it raises if `out` does not fit."""
+    """Assembles the chunks of one message as they arrive. Creating it raises if `out` does not fit."""
 
     def __init__(self, packer: Packer, label: bytes, size: int, out: Any, stream: Any) -> None:
         self._backend, self._label, self._size, self._out, self._stream = packer.backend, label, size, out, stream
@@ -177,7 +177,7 @@ class Sink:
             return
         if self._bytes is None:
             if len(data) == self._size and data.flags.writeable and self._is_aligned(data):
-                self._bytes = data  # nobody else has the frame, so it serves as it is
+                self._bytes = data  # nothing else refers to the frame, so it is used without a copy
                 return
             self._bytes = np.empty(self._size, np.uint8)
         self._bytes[offset : offset + len(data)] = data
@@ -217,7 +217,7 @@ class Sink:
 
 
 def _starts(sizes: Sequence[int]) -> Iterator[int]:
-    """Where each part goes, after the count of parts and their sizes."""
+    """Yield each part's aligned offset. The count of parts and their sizes come first."""
     end = 8 * (len(sizes) + 1)
     for size in sizes:
         yield (start := end + -end % _ALIGNMENT)

@@ -22,7 +22,7 @@ from grainflow_protocol.wire.keys import Keys
 
 
 class Endpoint:
-    """Open it, have the broker pass every rank's `card` round, `connect`, run the rank, and `finish`.
+    """One rank's end of a gang. Create it, exchange `card`s through the broker, `connect`, run the rank, and `finish`.
 
     `relay(dest, frame)` must send a frame to a rank through the broker, in order. It may wait for the network.
     """
@@ -50,7 +50,7 @@ class Endpoint:
     def connect(
         self, rank: int, cards: Sequence[bytes], weights: Sequence[float], backend: Backend, route: str = "staged"
     ) -> Comm:
-        """On the rank's thread, while the other ranks do the same."""
+        """Connect to the other ranks, and return the `Comm`. Every rank calls this on its own thread at once."""
         links = self._links
         with self._in_use:
             links.check()
@@ -70,7 +70,7 @@ class Endpoint:
         return GangComm(self._collectives, weights, route, self._in_use)
 
     def finish(self) -> None:
-        """On the rank's thread, once its function has returned. It waits until every rank's has."""
+        """Wait until every rank has returned. Call it on the rank's thread, after its function."""
         assert self._collectives is not None
         if not self._in_use.acquire(False):
             self._links.fail(CommError("a rank returned while another of its threads was using its Comm"))
@@ -81,15 +81,15 @@ class Endpoint:
             self._in_use.release()
 
     def deliver(self, source: int, frame: bytes) -> None:
-        """From any thread: a frame that was relayed."""
+        """Take a frame that the broker has relayed. Any thread may call this."""
         self._links.deliver(source, frame)
 
     def abort(self, error: BaseException) -> None:
-        """From any thread: the call under way, and every later one, raises `error`."""
+        """Make the call under way, and every later one, raise `error`. Any thread may call this."""
         self._links.abort(error)
 
     def close(self) -> None:
-        """Once the whole gang has ended: until then this rank's last frames may still be on their way."""
+        """Close the links. Call it once the whole gang has ended, or this rank's last frames could be lost."""
         self.abort(CommError("this gang has ended"))
         with self._in_use:
             self._links.close()

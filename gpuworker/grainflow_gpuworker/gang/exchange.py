@@ -32,21 +32,21 @@ from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.limits import CHUNK_BYTES
 from grainflow_protocol.wire.sockets import NO_WAIT
 
-# Of what a rank has been sent and has not received.
+# The most data that may have been sent to a rank and not yet received by it.
 UNRECEIVED_BYTES = 1 * limits.GIB
 LEAST_WINDOW_BYTES, MOST_WINDOW_BYTES = 4 * limits.MIB, 256 * limits.MIB  # from one other rank
 ENVELOPE_BYTES = 1 * limits.KIB  # charged for each message on top of its data
-# Of what `isend` has copied and cannot send yet.
+# The most that `isend` may have copied and be unable to send yet.
 HELD_BYTES = 4 * limits.GIB
 HELD_MESSAGES = 65_536
 
-COPIED_BYTES = 512 * limits.KIB  # up to here a copy costs less than waiting for libzmq to be done with the original
+COPIED_BYTES = 512 * limits.KIB  # up to this size, a copy costs less than waiting for libzmq to release the original
 CHUNKS_IN_FLIGHT = 8
 FIRST_PROBE_S, LAST_PROBE_S = 0.2, 4.0
 
 
 class Outgoing:
-    """A message that did not go whole."""
+    """A message that could not be sent as a single frame."""
 
     __slots__ = ("dest", "encoded", "is_done", "is_offered", "number", "tag")
 
@@ -87,14 +87,12 @@ class Peer:
         self.numbered_out = self.numbered_in = 0
         self.offers: OrderedDict[int, Outgoing] = OrderedDict()
         self.arriving: dict[int, Incoming] = {}
-        self.final_collectives: tuple[int, int] | None = (
-            None  # once it has returned: the count and digest of its collectives
-        )
+        self.final_collectives: tuple[int, int] | None = None  # once it returns: its collectives' count and digest
 
 
 class Exchange:
     def __init__(self, links: Links, size: int, packer: Packer, near: set[int]) -> None:
-        """`near` has the ranks on this host to which the link is direct and not encrypted."""
+        """`near` holds the ranks on this host whose link to this rank is direct and not encrypted."""
         self.links, self.rank, self.packer = links, links.rank, packer
         self.window = min(max(UNRECEIVED_BYTES // size, LEAST_WINDOW_BYTES), MOST_WINDOW_BYTES)
         self.peers = [Peer(self.window, NEAR_FRAME_BYTES if rank in near else CHUNK_BYTES) for rank in range(size)]
@@ -112,7 +110,7 @@ class Exchange:
     # Sending
 
     def send(self, value: Any, dest: int, tag: int, copy: bool = False) -> Outgoing | None:
-        """Without `copy`, `value` is in use until `complete` has been called with the result, unless that is `None`."""
+        """Start a send. Without `copy`, `value` is in use until the result, if any, is passed to `complete`."""
         return self.send_packed(self.packer.pack(value), dest, tag, copy)
 
     def send_packed(self, packed: Flat | EncodedValue, dest: int, tag: int, copy: bool) -> Outgoing | None:
@@ -143,7 +141,7 @@ class Exchange:
         return outgoing
 
     def _is_reserved(self, outgoing: Outgoing) -> bool:
-        """Whether it waits for its receive even where there is room."""
+        """Whether the message must wait for its receive even if the window has room. Only NCCL's messages do."""
         return False
 
     def _offer(self, outgoing: Outgoing, copy: bool) -> None:
@@ -164,7 +162,7 @@ class Exchange:
         self.packer.keep(outgoing.encoded, CHUNK_BYTES)
 
     def _release(self, outgoing: Outgoing) -> None:
-        """An offer's data may go."""
+        """Queue an offered message's data for sending, now that it has credit or a receive."""
         peer = self.peers[outgoing.dest]
         del peer.offers[outgoing.number]
         peer.credit -= outgoing.encoded.size + ENVELOPE_BYTES
@@ -188,7 +186,7 @@ class Exchange:
     def _push(self, outgoing: Outgoing, copy: bool) -> None:
         dest, encoded, links = outgoing.dest, outgoing.encoded, self.links
         peer = self.peers[dest]
-        copy = copy and encoded.array is None  # a device's chunks are copies already
+        copy = copy and encoded.array is None  # chunks read from a device are copies already
         pieces = self.packer.pieces(encoded, CHUNK_BYTES) if encoded.size else [(0, b"")]
         try:
             for offset, piece in pieces:
@@ -199,10 +197,10 @@ class Exchange:
                 peer.frames_sent += 1
                 links.post_chunk(dest, head, piece, copy)
                 if len(links.in_flight) > CHUNKS_IN_FLIGHT:
-                    self._read_all()  # or what comes the other way would pile up meanwhile
+                    self._read_all()  # otherwise incoming frames would pile up during the wait
                     links.await_sent(CHUNKS_IN_FLIGHT)
         except BaseException as error:
-            links.fail(error)  # the receiver has half a message
+            links.fail(error)  # the receiver has half a message, so the gang cannot go on
         outgoing.finish()
 
     def complete(self, outgoing: Outgoing | None) -> None:
@@ -221,7 +219,7 @@ class Exchange:
         return receive
 
     def receive_now(self, source: int, tag: int, out: Any = None) -> Any:
-        """`receive`, `wait` and `value`, with a short cut for a message of one frame that comes next."""
+        """Do `receive`, `wait` and `value`. It takes a fast path if the next frame is the whole message."""
         matcher, links = self._matcher, self.links
         frame = None
         if not (matcher.messages or matcher.receives or self._returned_count) and (frame := links.take()) is not None:
@@ -249,7 +247,7 @@ class Exchange:
         return self.value(receive)
 
     def value(self, receive: Receive) -> Any:
-        """Of a receive that is done. Ask once."""
+        """Return the value of a receive that is done. Call it only once."""
         message, sink, receive.sink = receive.message, receive.sink, None
         assert message is not None
         try:
@@ -352,7 +350,7 @@ class Exchange:
             self._read(frame)
 
     def poll(self) -> None:
-        """Do all that needs no waiting."""
+        """Read and send everything that needs no waiting."""
         self._read_all()
         self._flush()
 
@@ -374,7 +372,7 @@ class Exchange:
                 self._read(frame)
                 if request.is_done and not self._has_work():
                     return
-            # By the clock, since other ranks' frames may keep the socket from ever falling silent.
+            # Probes are timed by the clock, since other ranks' frames may keep the socket from ever falling silent.
             now_s = time.monotonic()
             if frame is None and not probe_s:
                 probe_s = now_s
@@ -406,7 +404,7 @@ class Exchange:
         return [rank for rank, peer in enumerate(self.peers) if peer.final_collectives is None and rank != self.rank]
 
     def check_possible(self, request: Receive | Outgoing, is_waiting: bool = True) -> None:
-        """Raises if the request can never be done."""
+        """Raise `CommError` if the request can never complete, because the ranks that it needs have returned."""
         if isinstance(request, Outgoing):
             if (
                 self.peers[request.dest].final_collectives is not None
@@ -428,7 +426,7 @@ class Exchange:
         raise CommError(f"rank {self.rank} {_doing(request)}, but {cause}")
 
     def _abandon(self, outgoing: Outgoing) -> None:
-        # Sticky, since an offer cannot be taken back, and its data are the caller's again.
+        # This fails the whole gang, since an offer cannot be withdrawn and the caller may now change its data.
         self.links.fail(CommError(f"rank {self.rank} {_doing(outgoing)}, but rank {outgoing.dest} has returned"))
 
     def _pass_on(self, reports: list[deadlocks.Report], request: Receive | Outgoing) -> None:
@@ -443,7 +441,7 @@ class Exchange:
             self.links.post(rank, frames.head(PROBE, label=label))
 
     def leave(self, count: int, digest: int) -> None:
-        """Say that this rank has returned, and serve the others until they all have."""
+        """Tell the other ranks that this one has returned, and keep serving them until they all have."""
         self._matcher.receives.clear()
         others = [rank for rank in range(len(self.peers)) if rank != self.rank]
         for rank in others:

@@ -7,30 +7,30 @@ from typing import Any
 
 from grainflow_protocol.wire.limits import KIB
 
-# Kind, length of the label that follows, and two numbers.
+# A head holds the frame's kind, the length of the label that follows, and two numbers whose meaning is given below.
 HEAD = struct.Struct("<BxxxIqq")
 HEAD_BYTES = HEAD.size
 INLINE_BYTES = 64 * KIB  # the data of a message up to this size travels in its head
 
-# With a body. Messages that are not whole are numbered by both ends, in the order sent.
+# These two kinds have a body. Both ends number the messages that are not WHOLE, in the order sent.
 BEGIN = 1  # tag, size: a message and its first chunk
 CHUNK = 2  # number, offset
 
 WHOLE = 3  # tag, size: a message, with its data after the label
 OFFER = 4  # tag, size: a message whose data waits for credit or for GO
 GO = 5  # number: an offer has met its receive
-CREDIT = 6  # bytes that have been received
+CREDIT = 6  # size: this many bytes have been received
 BYE = 7  # count and digest of collectives: no more messages or receives will come
 PROPOSE = 8  # number, count of NCCL collectives: may this message go by NCCL now?
 ACCEPT = 9
 BUSY = 10
 
-# Outside the order of messages, and not counted.
+# These kinds are outside the order of messages, and are left out of the counts that detect deadlocks.
 PROBE = 11  # the label is a list of ranks that wait
 PING = 12
 HELLO = 13  # rank; the label is the receiver's secret
-CHOSEN = 14  # the pair uses the link that this came by
-UNREACHED = 15  # the sender's own dial has failed
+CHOSEN = 14  # the pair of ranks will use the link that this frame came by
+UNREACHED = 15  # the sender has failed to dial the receiver
 
 Bytes = Any  # anything flat with the buffer protocol: bytes, a memoryview, an array of uint8
 Frame = tuple[int, bytes, Bytes]  # source, head, body or None

@@ -1,6 +1,6 @@
 """One rank's links: a ROUTER socket for the direct ones, and the broker's relay for the rest.
 
-The rank's own thread uses the socket and sleeps on it. Other threads only fill the inbox and ring the bell.
+The rank's own thread uses the socket and sleeps on it. Other threads only fill the inbox and wake it.
 Each link delivers in order, and is never repaired: what it delivers is a prefix of what was sent.
 """
 
@@ -23,8 +23,8 @@ from grainflow_protocol.wire import limits, sockets
 from grainflow_protocol.wire.sockets import MORE_NO_WAIT, NO_WAIT, receive, send
 
 TICK_S = 0.25
-# Within a host memory is the bottleneck, and an array that comes as one frame needs no copy to join it.
-# From this size malloc maps new pages for each frame, which costs more than that copy.
+# Within a host, memory bandwidth is the bottleneck, so an array goes as one frame and needs no copy to join it. Above
+# this size, malloc maps new pages for each frame, which costs more than that copy.
 NEAR_FRAME_BYTES = 32 * limits.MIB - 4 * limits.KIB
 
 _TICKS_PER_PING = 16
@@ -48,7 +48,7 @@ class Links:
         self.context: zmq.Context[sockets.Socket] = zmq.Context()
         self.socket = socket = sockets.open_socket(self.context, zmq.ROUTER, "", silence_s)
         socket.router_mandatory = True
-        socket.reconnect_ivl = -1  # a second connection would hide what the first had lost
+        socket.reconnect_ivl = -1  # a reconnection would hide that frames had been lost
         socket.rcvtimeo = int(TICK_S * 1000)
         socket.bind("inproc://waker")
         self._waker = self.context.socket(zmq.DEALER)
@@ -67,11 +67,11 @@ class Links:
         return None
 
     def post_chunk(self, dest: int, head: bytes, body: Bytes, copy: bool) -> None:
-        """Without `copy`, `body` may be among the `loans` until libzmq has written it out."""
+        """Send a head and a body. Without `copy`, `body` may stay `in_flight` until libzmq has written it out."""
         if (identity := self.identities.get(dest)) is None:
             return self._post_indirectly(dest, head, body)
         if not (copy := copy or len(body) < frames.INLINE_BYTES):
-            # pyzmq drops this view when it is done. Its own trackers say the same, at ten times the cost.
+            # pyzmq drops this view once it is sent, which the weak reference reports. Its trackers cost 10x more.
             body = memoryview(body)
             reference = weakref.ref(body, self._returned.put)
             self.in_flight[id(reference)] = reference, dest
@@ -84,7 +84,7 @@ class Links:
         return None
 
     def await_sent(self, left: int = 0) -> None:
-        """This waits for the network alone, since the other end reads whatever its rank is doing."""
+        """Wait until at most `left` bodies are in flight. The receiver's libzmq reads even while its rank is busy."""
         ticks = 0
         while len(self.in_flight) > left:
             try:
@@ -96,7 +96,7 @@ class Links:
                 ticks += 1
 
     def ping(self, ranks: Iterable[int]) -> None:
-        """Sending is the one sure way to learn that a link has broken."""
+        """Ping the ranks with direct links, since sending is the only sure way to learn that a link has broken."""
         for rank in ranks:
             if rank in self.identities:
                 self.post(rank, frames.head(frames.PING))
@@ -109,7 +109,7 @@ class Links:
         self._relay(dest, head if body is None else b"".join((head, body)))
 
     def take(self, flags: int = 0) -> Frame | None:
-        """The next frame. `None` after a tick of silence, or with `NO_WAIT` at once."""
+        """Return the next frame, or `None` if none comes within a tick. With `NO_WAIT` it does not wait."""
         socket = self.socket
         while not self.inbox:
             try:
@@ -124,7 +124,7 @@ class Links:
         return self.inbox.popleft()
 
     def skip(self, identity: bytes) -> None:
-        """Finish reading a message that is from no rank."""
+        """Discard the rest of a message that is not from a rank, such as a wake-up."""
         while self.socket.rcvmore:
             receive(self.socket, NO_WAIT, False)
         if identity == _WAKER:
@@ -149,7 +149,7 @@ class Links:
         self.abort(error)
         raise self.failure or error
 
-    # Any thread may call the rest.
+    # Any thread may call the methods below.
 
     def deliver(self, source: int, frame: bytes) -> None:
         kind, label_bytes, _, _ = HEAD.unpack_from(frame)
@@ -165,7 +165,7 @@ class Links:
             return self._changed.wait_for(lambda: self.failure is not None, timeout_s)
 
     def suspect(self, error: BaseException) -> None:
-        """A link also breaks when its rank dies, and the broker's word on that says more. So this waits for it."""
+        """Fail with `error` after a short wait. If a rank has died, the broker's report comes first and says more."""
         self.await_end(self._silence_s / 2)
         self.abort(error)
 
@@ -183,6 +183,6 @@ class Links:
                 send(self._waker, b"", NO_WAIT)
 
     def close(self) -> None:
-        """After `abort`, and with no thread on the socket."""
+        """Call it after `abort`, when no thread is using the socket."""
         self.inbox.clear()
         self.context.destroy(linger=0)

@@ -1,7 +1,7 @@
 """Which receive gets which message, by MPI's rules. No I/O.
 
 A message goes to the earliest receive that it fits, and a receive takes the earliest message that fits it.
-Both take constant time, however many wait. Tags below `ANY_TAG` are collectives', which no wildcard sees.
+Both take constant time, however many wait. Tags below `ANY_TAG` belong to collectives, and match no wildcard.
 """
 
 from __future__ import annotations

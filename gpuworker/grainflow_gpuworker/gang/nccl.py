@@ -1,8 +1,8 @@
 """`route="nccl"`: large device arrays go from GPU to GPU. Envelopes, and all else, still take the ranks' own links.
 
-NCCL has no tags, and each of its calls holds up the lane until the other rank makes its own. So a message is offered
-first, and once a receive has taken it the two ranks agree when to enqueue it. A rank makes one such agreement at a
-time. All lanes then have their transfers in one order, and no ring of them can form.
+NCCL has no tags, and each of its calls blocks the lane until the other rank makes the matching one. So a message is
+offered first, and once a receive has taken it the two ranks agree when to enqueue it. A rank makes one such agreement
+at a time. All lanes then have their transfers in one order, so they cannot wait for one another in a cycle.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from grainflow_protocol.errors import DeviceError
 if TYPE_CHECKING:
     from grainflow_gpuworker.backends.cuda.nccl import Nccl
 
-# A send waits this long for its receive. Then it is staged if there is room, as on any other route.
+# A send waits this long for its receive. Then it goes through the host if there is room, as on any other route.
 WAIT_FOR_RECEIVE_S = 0.005
 
 
@@ -33,7 +33,7 @@ class NcclExchange(Exchange):
     def __init__(self, links: Links, size: int, packer: Packer, near: set[int]) -> None:
         super().__init__(links, size, packer, near)
         self.reductions = 0
-        self.is_agreeing = False  # on a reduction, which must not come between the two halves of a transfer
+        self.is_agreeing = False  # true while ranks agree on a reduction, which must not split a send from its receive
         self._may_stage: set[Outgoing] = set()
         self._ready: deque[Outgoing] = deque()
         self._proposed: Outgoing | None = None
@@ -97,12 +97,12 @@ class NcclExchange(Exchange):
         for source, number, reductions in proposals:
             if reductions > self.reductions or (self._proposed is not None and source < self.rank):
                 self._proposals.append((source, number, reductions))
-            elif self._proposed is not None:  # ranks wait only for higher ones, so the highest never waits
+            elif self._proposed is not None:  # a rank defers only to higher ones, so no cycle can form
                 self.post(source, frames.head(frames.BUSY))
             else:
                 message = self.peers[source].arriving.pop(number)
                 assert message.receive is not None and message.receive.sink is not None
-                self.post(source, frames.head(frames.ACCEPT))  # first, since NCCL's first call waits for the other's
+                self.post(source, frames.head(frames.ACCEPT))  # first, as NCCL's first call blocks for the peer
                 self.nccl.receive(message.receive.sink.target, source, message.receive.stream)
                 self._arrived(message, message.receive)
 
@@ -133,7 +133,7 @@ class NcclCollectives(Collectives):
     exchange: NcclExchange
 
     def open(self, backend: Backend) -> None:
-        """Every rank raises the same `DeviceError` unless each has NCCL and a GPU of its own."""
+        """Start NCCL. Unless each rank has NCCL and a GPU of its own, all raise the same `DeviceError`."""
         try:
             nccl = self.exchange.nccl = backend.nccl()
             own = "", f"{addresses.machine()} {nccl.bus_id}"
@@ -151,12 +151,12 @@ class NcclCollectives(Collectives):
     def finish(self) -> None:
         super().finish()
         self.exchange.nccl.drain()
-        self.exchange.links.check()  # an aborted transfer ends too, with rubbish
+        self.exchange.links.check()  # an aborted transfer also ends, but leaves rubbish in its array
 
     def reduce_in_parts(self, array: Any, op: str, tag: int) -> Any:
         exchange = self.exchange
         is_able = values.is_device_array(array) and exchange.nccl.can_reduce(array.dtype, op)
-        exchange.is_agreeing = True  # NCCL would wait for ever on ranks that differ
+        exchange.is_agreeing = True  # the ranks must agree first, or NCCL would wait for ever
         are_able = all(self.share(is_able, is_able, tag))
         total = exchange.nccl.allreduce(array, op) if are_able else None
         exchange.is_agreeing = False

@@ -1,6 +1,6 @@
 """How the ranks of a gang find their direct links, and agree to relay where there is none.
 
-Either rank of a pair may be the one that can dial. The lower chooses the first link on which it hears the other.
+Both ranks of a pair may dial, since only one may be reachable. The lower rank picks the first link that greets it.
 """
 
 from __future__ import annotations
@@ -28,17 +28,17 @@ from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.keys import Keys
 
 CONNECT_S = 1.5  # for TCP's handshake, which the kernel answers however busy its host is
-HEAD_START_S = 0.1  # of the lower rank, so that most pairs make one connection
-ANSWER_S = 10.0  # for a listener that has accepted
+HEAD_START_S = 0.1  # the lower rank dials this much earlier, so that most pairs make only one connection
+ANSWER_S = 10.0  # how long to wait for a greeting from a listener that has accepted
 GIVE_UP_S = 120.0
 
 _DIAL_FAILED = int(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
 
 
 class Card(msgspec.Struct, array_like=True):
-    secret: bytes  # of one endpoint, so that no other gang, past or present, gets in
-    address: str  # empty if it does not listen
-    network: str  # if not empty, the address means something only there
+    secret: bytes  # new for each endpoint, so that no rank of another gang, past or present, can connect
+    address: str  # empty if the rank does not listen
+    network: str  # if not empty, the address is valid only inside this network namespace
     machine: str
     architecture: str
 
@@ -84,7 +84,7 @@ class Rendezvous:
             port = self._bind(host, place.ports)
         except (OSError, zmq.ZMQError) as error:
             if listen == addresses.AUTO:
-                return  # it can still dial, or be relayed
+                return  # the rank can still dial others, or use the relay
             raise ConnectError(f"a gang cannot listen on {listen} (--gang-listen): {error.strerror}") from None
         if advertise is not None:
             place = addresses.advertised_place(advertise)
@@ -106,7 +106,7 @@ class Rendezvous:
         return host_and_port(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))[1]
 
     def connect(self, cards: Sequence[Card], relay_all: bool) -> None:
-        """Returns when every pair with this rank has chosen. `links.identities` then has the direct links."""
+        """Agree on a link with each other rank. On return, `links.identities` holds the direct links."""
         links = self._links
         self._cards = cards
         self._undecided = set() if relay_all else set(range(len(cards))) - {links.rank}
@@ -176,7 +176,7 @@ class Rendezvous:
 
     def _greet(self, peer: int, identity: bytes) -> None:
         hello = frames.head(frames.HELLO, self._links.rank, label=self._cards[peer].secret)
-        with contextlib.suppress(zmq.ZMQError):  # whoever dialled learns of it from its monitor
+        with contextlib.suppress(zmq.ZMQError):  # the rank that dialled sees the failure on its monitor
             self._socket.send_multipart([identity, hello], sockets.NO_WAIT)
 
     def _give_up(self, peer: int) -> None:
@@ -214,7 +214,7 @@ class Rendezvous:
         elif kind == frames.UNREACHED:
             self._unreached_by.add(peer)
         elif kind != frames.HELLO:
-            self._early.append(frame)  # from a rank that has already begun
+            self._early.append(frame)  # the sender has finished connecting, and is already running
 
     def _choose(self, peer: int, identity: bytes | None) -> None:
         self._settle(peer, identity)

@@ -1,4 +1,4 @@
-"""The tag of a collective's messages says which call they belong to, so that ranks that differ are found out."""
+"""Encodes a collective call in its messages' tag, so that ranks that make different calls are detected."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """A folder of content by digest, which the workers of one supervisor share. It is made on first use.
 
-File locks do the agreeing, since they end with their process: one worker fetches while the others wait, and
-nothing is deleted while a worker holds it.
+The workers coordinate by file locks, since those end with their process: one worker fetches an entry while the others
+wait, and no entry is deleted while a worker holds its lock.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def remove(path: str) -> None:
 
 
 def remove_abandoned() -> None:
-    """Those of this user's supervisors that were killed."""
+    """Remove the caches that this user's supervisors left behind when they were killed."""
     with contextlib.suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
@@ -55,7 +55,7 @@ class FolderLock:
         fcntl.flock(descriptor, mode)
         status = os.fstat(descriptor)
         if not os.path.samestat(status, os.stat(path)):
-            raise FileNotFoundError(path)  # removed while we waited
+            raise FileNotFoundError(path)  # the folder was removed while we waited for the lock
         if status.st_uid != os.getuid():
             raise PermissionError(f"{path} belongs to another user")
 
@@ -74,10 +74,10 @@ class Cache:
                 return FolderLock(path, mode)
 
     def get(self, digest: str, fill: Callable[[str], None]) -> FolderLock:
-        """The entry's folder. If it is missing, `fill` writes it, in one worker of the host."""
+        """Lock and return the entry's folder. If it is missing, one worker of the host calls `fill` to write it."""
         if not _ENTRY.fullmatch(digest):
             raise ValueError(f"{digest!r} is not a digest")
-        if self._root is None or not os.path.isdir(self._path):  # a cleaner of old files may have been by
+        if self._root is None or not os.path.isdir(self._path):  # a temp-file cleaner may have removed it
             self._root = self._made(self._path)
         path = os.path.join(self._path, digest)
         with contextlib.closing(self._made(turn := f"{path}.turn", fcntl.LOCK_EX)):
@@ -86,7 +86,7 @@ class Cache:
                     lock = FolderLock(path)
                     os.utime(path)
                     return lock
-                remove(draft := os.path.join(turn, "draft"))  # of a worker that died while it wrote
+                remove(draft := os.path.join(turn, "draft"))  # left by a worker that died while writing
                 lock = self._made(draft)
                 fill(draft)
                 os.rename(draft, path)
@@ -110,7 +110,7 @@ class Cache:
                 excess -= size
 
     def _evict(self, path: str) -> bool:
-        """Renamed first, so that a worker that dies here leaves no half of an entry."""
+        """Remove an entry unless it is locked. It is renamed first, so that a crash here leaves no partial entry."""
         try:
             with contextlib.closing(FolderLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
                 os.rename(path, doomed := f"{path}.{os.urandom(4).hex()}")

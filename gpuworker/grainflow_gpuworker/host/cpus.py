@@ -15,7 +15,7 @@ def usable_cores() -> int:
     for group in _groups("cpu"):
         quota = _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2:
-            cores = min(cores, quota[0] // quota[1])  # rounded down: one process more would throttle them all
+            cores = min(cores, quota[0] // quota[1])  # rounded down, or the quota would throttle them all
     return max(1, cores)
 
 
@@ -38,7 +38,7 @@ def _physical_memory() -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's control group and of its parents, whose limits bind it too."""
-    paths = {}  # by controller; version 2 names none
+    paths = {}  # by controller; in cgroup v2 the controller's name is empty
     for line in _read(PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))

@@ -16,7 +16,7 @@ from grainflow_protocol.errors import DeviceError
 log = logging.getLogger("grainflow.worker")
 
 POOL_LIMIT_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
-# Each library would otherwise start a thread per core, in every process.
+# These are set for CPU workers, since each library would otherwise start a thread per core in every process.
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -76,9 +76,9 @@ def _too_few_gpus(device: str, count: int) -> DeviceError:
 
 
 def _usable(gpus: list[Gpu]) -> list[Gpu]:
-    """Cards in MIG mode become their slices. One bad card does not keep the others from working."""
+    """Replace each card in MIG mode with its slices, and leave out unusable cards with a warning."""
     parts = [part for gpu in gpus for part in gpu.slices or [gpu]]
-    # By UUID, since the variable may name both a card and one of its slices.
+    # Keyed by UUID to drop duplicates, since CUDA_VISIBLE_DEVICES may name both a card and one of its slices.
     usable = {part.uuid: part for part in parts if part.uuid and part.slices is None}
     problems = [
         f"{part.model} is in MIG mode but has no slices" if part.uuid else f"NVML cannot identify {part.model}"
@@ -99,7 +99,7 @@ def _cuda_slots(gpu: Gpu, procs: int, budget: int | None) -> list[Slot]:
         _warn_if_overdrawn(memory, procs, gpu.memory, gpu.model)
         memory = min(memory, gpu.memory)
     elif not budget and procs > 1 and not os.environ.get(POOL_LIMIT_VARIABLE):
-        # NVML refuses the size, so CuPy takes the share from the size that CUDA gives it.
+        # NVML does not report the card's size, so CuPy is given a percentage of the size that CUDA reports.
         environment[POOL_LIMIT_VARIABLE] = f"{100 / procs}%"
     slot = Slot("cuda", memory, gpu.model, gpu.uuid, environment, gpu.compute_capability, gpu.form, index=gpu.index)
     return [slot] * procs
@@ -114,14 +114,14 @@ def _cpu_slots(procs: int | None, budget: int | None) -> list[Slot]:
 
 
 def _thread_counts(procs: int) -> dict[str, str]:
-    """One each, or what the user asks for within a process's part of the cores: batch systems ask for them all."""
+    """One thread, or what the user asks for up to each process's part of the cores: batch systems ask for all."""
     most = cpus.usable_cores() // procs
     asked = {name: os.environ.get(name) or os.environ.get("OMP_NUM_THREADS", "") for name in THREAD_VARIABLES}
     return {name: str(max(min(int(text), most), 1)) if text.isdecimal() else "1" for name, text in asked.items()}
 
 
 def _warn_if_overdrawn(memory: int, procs: int, total: int, device: str) -> None:
-    """Not an error, since one setting may serve a fleet of unequal devices."""
+    """Warn if the budgets exceed the device. It is no error, since one setting may serve unequal devices."""
     if memory * procs > total:
         asked = f"{memory >> 20:,} MiB" + (f" for each of {procs} processes" if procs > 1 else "")
         log.warning("--memory asks for %s, but %s has %s MiB", asked, device, f"{total >> 20:,}")

@@ -19,7 +19,7 @@ QUIT = "quit: "
 
 
 class WorkerSettings(NamedTuple):
-    """What is the same for every worker of a supervisor."""
+    """The settings that are the same for every worker of a supervisor."""
 
     address: str
     keys: Keys | None
@@ -32,7 +32,7 @@ class WorkerSettings(NamedTuple):
 
 
 class Launch(msgspec.Struct):
-    """Sent over a pipe, since arguments are public and this holds keys."""
+    """All that a new worker needs. It is sent over a pipe, since it holds keys and command lines are public."""
 
     address: str
     keys: Keys | None

@@ -1,4 +1,4 @@
-"""This host's GPUs, as NVML tells them. Nothing here starts CUDA."""
+"""This host's GPUs, as NVML reports them. Nothing here starts CUDA."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ OR_USE_THE_CPU = "or run on the CPU with --device cpu (GRAINFLOW_DEVICE=cpu)."
 
 
 class Gpu(msgspec.Struct, frozen=True):
-    """A card or a MIG slice. A field that NVML refuses keeps its default."""
+    """A card or a MIG slice. A field that NVML does not report keeps its default."""
 
     uuid: str = ""
     model: str = UNNAMED
@@ -44,7 +44,7 @@ def list_cards() -> list[Gpu]:
             try:
                 cards.append(_describe_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
             except nvml.NVMLError_NoPermission:
-                pass  # another job's card, which CUDA does not count either
+                pass  # the card belongs to another job, and CUDA does not count it either
             except nvml.NVMLError:
                 cards.append(Gpu())
     # CUDA skips a card that is lost or forbidden, and counts in its own way once a card is in MIG mode.
@@ -79,7 +79,7 @@ def session() -> Iterator[Any]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        # An image that serves all kinds of host has the library even where there is no card.
+        # A container image made for all kinds of host has the library even where there is no card.
         if error.value != pynvml.NVML_ERROR_DRIVER_NOT_LOADED or card_is_on_the_bus():
             raise _broken_driver(error) from error
         yield None
@@ -101,7 +101,7 @@ def _broken_driver(error: Exception) -> DeviceError:
 
 
 def _library_loads() -> bool:
-    """Asked without pynvml, whose import would take longer than all the rest of discovery."""
+    """Whether NVML's library loads. It avoids pynvml, whose import takes longer than all the rest of discovery."""
     name = "libnvidia-ml.so.1"
     if sys.platform == "win32":
         name = os.path.join(os.environ.get("WINDIR", "C:/Windows"), "System32", "nvml.dll")
@@ -150,7 +150,7 @@ def _describe(nvml: Any, handle: Any, parent: Gpu, form: str) -> Gpu:
 
 
 def ask(nvml: Any, query: Callable[..., Any], *args: Any) -> Any:
-    """MIG, vGPU, WSL and old drivers each refuse different fields, with different errors."""
+    """Return a query's answer, or `None`. MIG, vGPU, WSL and old drivers each refuse some, with different errors."""
     try:
         return query(*args)
     except (nvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return rubbish for the name

@@ -29,10 +29,10 @@ class WorkerProcess:
         self.is_out_of_time = False
         self.was_dismissed = False
         self.start_error = ""
-        self.cause = ""  # of its death, where we know better than the exit status
+        self.cause = ""  # why it died, if we know more than the exit status tells
         self.timed_out: list[Suspect] = []  # what its lanes were running when one ran out of time
         self.was_cancelled = False
-        self._extensions_ns: dict[int, int] = {}  # by deadline
+        self._extensions_ns: dict[int, int] = {}  # extra time, keyed by the deadline that it extends
         self._unread = b""
 
         page = new_descriptor()
@@ -44,7 +44,7 @@ class WorkerProcess:
             slot=slot, name=name, id=self.id, parent=os.getpid(), page=page, status=theirs, **settings._asdict()
         )
         try:
-            # By exec, since CUDA does not survive a fork. Unbuffered, since a worker may be killed.
+            # It starts by exec, since CUDA does not survive a fork, and unbuffered, since it may be killed.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "grainflow_gpuworker.run.main", name],
                 stdin=subprocess.PIPE,

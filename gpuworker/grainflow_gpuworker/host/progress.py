@@ -1,6 +1,6 @@
-"""A page of shared memory in which a worker notes what each lane is running.
+"""A page of shared memory in which a worker records what each lane is running.
 
-The supervisor reads it when the worker cannot speak: it has crashed, or is stuck in native code.
+The supervisor reads it when the worker cannot report for itself: it has crashed, or is stuck in native code.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from grainflow_protocol.wire.messages import Suspect
 # A lane's fields. With COUNT 0 it is loading the job or running `setup`; with JOB 0 it is idle.
 JOB, INDEX, COUNT, DEADLINE_NS = range(4)
 _FIELDS = 4
-RESULT_THREAD = limits.LANES  # it has the fields of a lane, after theirs
+RESULT_THREAD = limits.LANES  # the result thread is recorded like one more lane, after the real ones
 _HEARTBEAT = (RESULT_THREAD + 1) * _FIELDS
 _SIZE = (_HEARTBEAT + 1) * 8
 
@@ -38,7 +38,7 @@ class ProgressPage:
 
     @property
     def heartbeat(self) -> int:
-        """Counts up several times a second, unless a grain holds the GIL."""
+        """A counter that the worker raises several times a second, unless a grain holds the GIL."""
         return self._numbers[_HEARTBEAT]
 
     @heartbeat.setter
@@ -49,7 +49,7 @@ class ProgressPage:
         return self._numbers[number * _FIELDS : (number + 1) * _FIELDS]
 
     def running(self) -> list[tuple[Suspect, int]]:
-        """What each busy lane is in, with its deadline (0 for none) on the monotonic clock."""
+        """The grains that each busy lane is running, with its deadline (0 for none) on the monotonic clock."""
         found = []
         for number, job in enumerate(self._numbers[JOB:_HEARTBEAT:_FIELDS].tolist()):
             if job:

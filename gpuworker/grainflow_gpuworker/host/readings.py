@@ -14,7 +14,7 @@ from grainflow_protocol.wire.messages import Reading, Readings
 _INTERVAL_S = 1.0
 _RETRY_S = 10.0
 
-# The bits of NVML's clock event reasons. The others are idleness, and clocks that someone chose.
+# The bits of NVML's clock event reasons that mean throttling. The others mean idleness, or clocks set on purpose.
 _THROTTLES = {"power": 0x4, "thermal": 0x20 | 0x40, "power brake": 0x80, "hardware": 0x8, "sync boost": 0x10}
 
 
@@ -24,13 +24,13 @@ class Gauges:
         self._fresh: list[Readings] = []
 
     def watch(self, uuid: str) -> None:
-        """A host with no GPU never comes here, so it starts no thread and loads no library."""
+        """Add a GPU to read. The first one starts the thread, so a host with no GPU has none and loads no library."""
         is_first, self._uuids = not self._uuids, self._uuids | {uuid}
         if is_first:
             threading.Thread(target=self._run, name="grainflow-nvml", daemon=True).start()
 
     def take(self) -> Readings | None:
-        """The latest readings, once."""
+        """Return the latest readings, or `None` if they have already been taken."""
         return self._fresh.pop() if self._fresh else None
 
     def _run(self) -> None:
@@ -50,7 +50,7 @@ def _read(nvml: Any, uuid: str) -> Reading:
     if ask(nvml, nvml.nvmlDeviceIsMigDeviceHandle, device):
         card = ask(nvml, nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, device) or device
     load = ask(nvml, nvml.nvmlDeviceGetUtilizationRates, device)
-    # The first version counts what the driver reserves as used, and nvidia-smi does not.
+    # Version 2 is tried first: version 1 counts the driver's reserve as used, and nvidia-smi does not.
     memory = ask(nvml, nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2)
     memory = memory or ask(nvml, nvml.nvmlDeviceGetMemoryInfo, device)
     if memory and not memory.used <= memory.total < 1 << 63:  # "not available" comes as the largest number
@@ -70,7 +70,7 @@ def _read(nvml: Any, uuid: str) -> Reading:
 
 
 def _ask_any(nvml: Any, names: tuple[str, ...], *args: Any) -> Any:
-    """NVML renames its calls. An old driver or binding lacks the new name, and a new one may drop the old."""
+    """Try each name of a query. NVML renames calls: an old driver or binding lacks the new, a new one the old."""
     for name in names:
         query = getattr(nvml, f"nvmlDeviceGet{name}", None)
         if query is not None and (answer := ask(nvml, query, *args)) is not None:

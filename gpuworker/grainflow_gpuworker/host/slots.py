@@ -17,4 +17,4 @@ class Slot(msgspec.Struct, frozen=True):
     form: str = ""
     gang_listen: str = "auto"
     gang_advertise: str | None = None
-    index: int | None = None  # as in `Gpu`
+    index: int | None = None  # the card's number, as in `nvml.Gpu`

@@ -32,20 +32,20 @@ _HEALTHY_S = 10.0
 _KILLS_WHILE_STARTING = 3
 _LONGEST_BACKOFF_S = 30.0
 _LOG_WAITING_S = 3.0
-_FROZEN_S = 0.5  # waking this late means that the whole host stood still
-_HANDOVER_S = 30.0  # the end of a lifetime is kept for handing state over
-_ORPHAN_S = 1.5  # a worker that can still run Python has stopped its grain by then
+_FROZEN_S = 0.5  # waking this late means that the whole host was frozen, so timeouts are extended
+_HANDOVER_S = 30.0  # up to this much of the end of a lifetime is reserved for moving state away
+_ORPHAN_S = 1.5  # a worker that can still run Python stops its own grain this soon after losing the broker
 
 
 class SupervisedSlot:
-    """A slot, and whichever process fills it."""
+    """A slot, with the process that currently fills it and the history that decides its restarts."""
 
     def __init__(self, slot: Slot, name: str) -> None:
         self.slot = slot
         self.name = name
         self.process: WorkerProcess | None = None
         self.start_at_s = 0.0
-        self.deaths = 0  # in quick succession
+        self.deaths = 0  # how often its process has died in quick succession
         self.has_started = False
         self.has_worked = False
         self.is_leaving = False
@@ -75,7 +75,7 @@ class Supervisor:
         self._signals = 0
         self._was_up = False
         self._due_s = math.inf
-        self._orphans: dict[WorkerProcess, tuple[int, float]] = {}  # each one's pulse, and when the link was lost
+        self._orphans: dict[WorkerProcess, tuple[int, float]] = {}  # each one's heartbeat, and when the link went
         self._refusal: GrainflowError | None = None
         self._log_waiting_at_s: float | None = time.monotonic() + _LOG_WAITING_S
         hello = Hello("supervisor", self._id, PYTHON, host=plain_text(socket.gethostname()), pid=os.getpid())
@@ -87,13 +87,13 @@ class Supervisor:
             self._gauges.watch(slot.uuid)
 
     def retire(self, supervised: SupervisedSlot) -> None:
-        """Let its worker finish the grains that it has started, and hand its state over."""
+        """Remove a slot, once its worker has finished its running grains and moved its state away."""
         supervised.is_leaving = True
         if supervised.process is not None:
             supervised.process.drain()
 
     def run(self, on_tick: Callable[[], bool] | None = None, watch: tuple[int, ...] = ()) -> None:
-        """Until every worker has left or, if there is an `on_tick`, until that returns false.
+        """Run until every worker has left or, if there is an `on_tick`, until that returns false.
 
         The first SIGTERM or SIGINT drains the workers, and the second kills them.
         """
@@ -160,7 +160,7 @@ class Supervisor:
                 log.info("%s is leaving, since its lifetime is nearly over", supervised.name)
                 self.retire(supervised)
             if now_s >= self._end_s - _TICK_S and supervised.process is not None:
-                supervised.process.was_cancelled = True  # so that its grain is not blamed
+                supervised.process.was_cancelled = True  # its grain is then not blamed for the death
                 supervised.process.kill("was stopped at the end of its lifetime")
 
     def _supervise(self, supervised: SupervisedSlot, now_s: float) -> None:
@@ -181,7 +181,7 @@ class Supervisor:
     def _start(self, supervised: SupervisedSlot, now_s: float) -> None:
         try:
             supervised.process = WorkerProcess(self._settings, supervised.slot, supervised.name)
-        except OSError as error:  # such as a host that is short of memory for the moment
+        except OSError as error:  # for example, the host is short of memory for the moment
             self._plan_restart(supervised, f"could not start: {error}", _LONGEST_BACKOFF_S, logging.WARNING, now_s)
 
     def _stop_if_stuck(self, process: WorkerProcess, now_s: float) -> None:
@@ -211,7 +211,7 @@ class Supervisor:
         self._dialer.send(Died(process.id, how, suspects, bool(process.timed_out)))
         if supervised.has_started and now_s - process.started_s > _HEALTHY_S:
             supervised.deaths = 0
-        # A grain that kills its worker is soon failed, so then the device is worth having back quickly.
+        # If a grain or a cancellation caused the death, the device is probably fine, so it restarts quickly.
         longest_s = 0.1 if suspects or process.was_cancelled else _LONGEST_BACKOFF_S
         level = logging.INFO if process.was_cancelled or process.timed_out else logging.WARNING
         # A signal from outside says nothing about the host's set-up, unless it keeps coming.
@@ -229,7 +229,7 @@ class Supervisor:
         may_be_chance: bool = False,
     ) -> None:
         if not supervised.has_started and not may_be_chance:
-            # It never opened its device, so the cause is in this host's set-up and would only repeat.
+            # The worker never opened its device, so the cause is in this host's set-up and a restart would fail too.
             supervised.is_leaving = True
             self.start_errors.append(f"{supervised.name} {how}")
             if len(self.slots) > 1:
@@ -270,12 +270,12 @@ class Supervisor:
     def on_lost(self) -> None:
         now_s = time.monotonic()
         self._log_waiting_at_s = now_s + _LOG_WAITING_S
-        # The workers' links have most likely gone too, which one that is held up by the GIL cannot see.
+        # The workers have most likely lost their links too, but one whose grain holds the GIL cannot notice that.
         for process in self._processes():
             self._orphans.setdefault(process, (process.page.heartbeat, now_s))
 
     def on_refused(self, error: GrainflowError) -> None:
-        # A host that has been working outlasts a broker that is started wrongly for a while.
+        # A host that has connected before keeps trying, since the broker may only have been restarted wrongly.
         if self._was_up:
             log.error("%s", error)
         else:

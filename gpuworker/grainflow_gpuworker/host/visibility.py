@@ -47,7 +47,7 @@ def any_gpu_is_visible() -> bool:
 
 
 def showing_only(gpu: Gpu) -> dict[str, str]:
-    """The variables for a new process. A UUID is exact, and the order prepares for `show_as_index`."""
+    """The variables that show a new process only this GPU, by UUID. PCI order is set for `show_as_index`."""
     return {VARIABLE: gpu.uuid, ORDER_VARIABLE: PCI_ORDER}
 
 
@@ -66,7 +66,7 @@ def _entries() -> list[str] | None:
     entries = []
     for entry in map(str.strip, text.split(",")):
         if not _is_number(entry) and not entry.startswith(("GPU-", "MIG-")):
-            break  # such as -1: it hides all that follow
+            break  # an invalid entry, such as -1, hides all that follow it
         entries.append(entry)
     return entries
 
@@ -99,14 +99,14 @@ def _with_slices(card: Gpu) -> tuple[Gpu, ...]:
 
 
 def _numbered_as_nvml_does(cards: list[Gpu]) -> bool:
-    """CUDA puts the fastest card first, and equal cards in PCI order."""
+    """Whether CUDA numbers the cards in PCI order. By default it puts the fastest first, and equals in PCI order."""
     if os.environ.get(ORDER_VARIABLE) == PCI_ORDER or len(cards) < 2:
         return True
     return len({(card.model, card.memory) for card in cards}) == 1 and cards[0].memory > 0
 
 
 def _ask_cuda(cards: list[Gpu]) -> list[Gpu]:
-    """In a child, because a process that has started CUDA holds on to the driver and cannot fork."""
+    """List the GPUs in CUDA's order. A child asks, as a process that starts CUDA holds the driver and cannot fork."""
     import subprocess
 
     what = "the GPUs here differ, and CuPy cannot tell how CUDA numbers them"

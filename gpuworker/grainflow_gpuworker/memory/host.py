@@ -1,4 +1,4 @@
-"""How much host memory swapped buffers may take. Linux grants more than it has and then kills, so this asks first."""
+"""Limits the host memory of swapped buffers. It checks what is free, since Linux overcommits and then kills."""
 
 from __future__ import annotations
 

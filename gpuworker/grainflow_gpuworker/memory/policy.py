@@ -1,7 +1,7 @@
 """Decides which buffers leave the device, and which come back early. No I/O, no clock and no arrays.
 
-Time is counted in a job's uses of its buffers. Each buffer remembers how long it goes between uses, and the one that
-should be wanted last leaves first. In a sweep that is the one just used, which is the opposite of LRU.
+Time is counted in a job's uses of its buffers. Each buffer remembers the gap between its uses, and the one whose next
+use should come last is evicted first. In a sweep that is the one just used, which is the opposite of LRU.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-PREFETCH_USES = 4  # how far ahead to look
-_CANDIDATES = 16  # of those wanted last, how many are compared by size
-_FRESH_USES = 4  # for this long, a buffer with no history may still be wanted by its grain
+PREFETCH_USES = 4  # how many uses ahead to prefetch
+_CANDIDATES = 16  # how many of the buffers that are due last are compared by size
+_FRESH_USES = 4  # for this many uses, a buffer with no history may still be wanted by its grain
 
 # Priority, whether it has no history, when it is due (or else when it was used), and a serial that breaks ties.
 _Rank = tuple[float, bool, float, int, "Entry"]
@@ -27,13 +27,13 @@ class Account:
         self.count = 0
         self.resident_bytes = 0
         self.swapped_bytes = 0  # not yet reported
-        self.kept_bytes = 0  # of room for its plain arrays, since an allocation that has to evict is slow
+        self.kept_bytes = 0  # room kept for the job's plain arrays, since an allocation that has to evict is slow
         self.longest_gap = 0
         self.movable: list[_Rank] = []  # resident and not held, sorted
-        self.by_last_use: dict[int, Entry] = {}  # by the time of their latest use
+        self.by_last_use: dict[int, Entry] = {}  # keyed by the time of each buffer's latest use
 
     def wait_for(self, entry: Entry) -> float:
-        """How many uses should pass before its next. The longer it is overdue, the less it is expected."""
+        """How many uses should pass before the buffer's next. One that is overdue is expected later and later."""
         gap = entry.gap or max(self.longest_gap, self.count)
         return abs(entry.used_at + gap - self.now)
 
@@ -56,21 +56,21 @@ class Entry:
         self.holds = 0
         self.rank: _Rank | None = None
         self.used_at = 0
-        self.gap = 0.0  # until its next use; 0 if nobody knows
-        self.gap_within = self.gap_between = 0.0  # visits
+        self.gap = 0.0  # the expected uses until this buffer's next, or 0 if unknown
+        self.gap_within = self.gap_between = 0.0  # the usual gap within a visit, and between two visits
         self.visit: Visit | None = None
-        self.uses = self.usual_uses = 0  # in its latest visit, and in the one before
+        self.uses = self.usual_uses = 0  # how often it was used in its latest visit, and in the one before
 
 
 class Policy:
     def __init__(self) -> None:
         self.resident_bytes = 0
-        self._accounts: dict[Account, None] = {}  # that have a buffer
+        self._accounts: dict[Account, None] = {}  # the accounts that have at least one buffer
         self._swapped_out: dict[Entry, None] = {}
         self._serials = itertools.count()
 
     def assign(self, entry: Entry, account: Account) -> None:
-        """A buffer is the job's that last used it."""
+        """Move a buffer to `account`. A buffer belongs to the job that last used it."""
         if entry.account is not account:
             was_resident = entry.is_resident
             self.remove(entry)
@@ -112,7 +112,7 @@ class Policy:
         self._rerank(entry)
 
     def use(self, entry: Entry, visit: Visit | None = None) -> list[Entry]:
-        """Learn from a use. Returns the absent buffers that followed it last time, and should again."""
+        """Record a use. Returns the swapped-out buffers that followed it last time, which are worth prefetching."""
         account = entry.account
         assert account is not None
         account.now += 1
@@ -141,7 +141,7 @@ class Policy:
         return [other for other in followers if other and not other.is_resident and _is_near(account, other)]
 
     def leave(self, visit: Visit) -> None:
-        """Its grain has ended."""
+        """End a visit, since its grain has finished. Its buffers are not expected until the next visit."""
         for entry in visit.entries:
             entry.visit = None
             if entry.gap != entry.gap_between:
@@ -150,7 +150,7 @@ class Policy:
         visit.entries.clear()
 
     def victim(self) -> Entry | None:
-        """The least valuable buffer that may move, of the job that holds the most."""
+        """Choose a buffer to evict: the least valuable movable one, of the job that holds the most memory."""
         accounts = (account for account in self._accounts if account.movable)
         if (account := max(accounts, key=lambda account: account.resident_bytes, default=None)) is None:
             return None
@@ -158,13 +158,13 @@ class Policy:
         settled = {entry: wait for entry, wait in waits.items() if not _is_fresh(account, entry)}
         if max(settled.values(), default=0.0) > 4 * _FRESH_USES:
             waits = settled
-        # The fewest uses per byte. But every use of an absent buffer costs all its bytes, so size alone must not
-        # put a busy buffer before an idle one.
+        # Evict the buffer with the fewest uses per byte, but only among those with long waits. Every use of an evicted
+        # buffer costs all its bytes, so size alone must not evict a busy buffer before an idle one.
         least = max(waits.values()) / 2
         return max((entry for entry in waits if waits[entry] >= least), key=lambda entry: waits[entry] * entry.size)
 
     def is_worth_trading(self, victim: Entry, wanted: Entry) -> bool:
-        """Whether to evict one for the other before anybody has asked for it."""
+        """Whether to evict `victim` in order to prefetch `wanted`, which no grain has asked for yet."""
         assert victim.account is not None and wanted.account is not None
         if victim.account is not wanted.account:
             return True
@@ -172,7 +172,7 @@ class Policy:
         return is_later and victim.priority <= wanted.priority
 
     def returning(self) -> list[Entry]:
-        """The absent buffers, in the order in which they deserve room: the reverse of eviction's."""
+        """The swapped-out buffers, in the order in which to bring them back: the reverse of eviction's."""
 
         def order(entry: Entry) -> tuple[float, ...]:
             assert entry.account is not None
@@ -201,7 +201,7 @@ class Policy:
 
 
 def _candidates(account: Account) -> Iterator[Entry]:
-    """Of the lowest priority, those due last and the one most overdue, with a history and without."""
+    """Yield the lowest priority's buffers that are due last or most overdue, both with a history and without."""
     movable = account.movable
     priority = movable[0][0]
     middle = bisect.bisect_left(movable, (priority, True))

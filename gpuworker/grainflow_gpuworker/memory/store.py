@@ -1,4 +1,4 @@
-"""What swapping needs from a back end, and the `cpu` back end's answer."""
+"""What swapping needs from a back end. The base classes are the `cpu` back end's implementation."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import numpy as np
 
 
 class Fence:
-    """The work that one grain gives one stream. On a CPU it has always been done."""
+    """Marks the work that one grain enqueues on one stream. On a CPU that work is always complete."""
 
     def close(self) -> None:
         """The grain has ended, so later work on its stream does not count."""
 
 
 class Store:
-    """Arrays on both sides, and copies between them. Copies run in order, and return a mark of their end.
+    """Allocates and copies arrays on the host and the device. Copies run in order, and return a mark of their end.
 
-    On a CPU both sides are ordinary memory, and the budget is all that tells them apart.
+    On a CPU both sides are ordinary memory, and only the budget tells them apart.
     """
 
     def __init__(self, memory: int) -> None:
@@ -67,10 +67,10 @@ class Store:
         return Fence()
 
     def copy_after(self, fences: Iterable[Fence], mark: Any) -> None:
-        """Put later copies, and so any reuse of a buffer's memory, behind these."""
+        """Make later copies, and so any reuse of a buffer's memory, wait for `fences` and `mark`."""
 
     def run_after(self, mark: Any) -> None:
-        """Put the caller's stream behind it."""
+        """Make later work on the caller's stream wait for `mark`."""
 
     def wait(self, mark: Any) -> None:
-        """Block until it is reached."""
+        """Block until the device has reached `mark`."""

@@ -1,4 +1,4 @@
-"""Moves buffers as the policy says. A process has one, from its first buffer on."""
+"""Moves buffers between the host and the device as the policy says. A process makes one with its first buffer."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.grain import Buffer, DeviceFull
 from grainflow_protocol.wire.limits import MIB
 
-_WAIT_S = 10.0  # for other lanes to let go. After that the job's lanes are halved, as for any shortage.
-_REFILL_BYTES = 256 * MIB  # at once, since the caller has other work
+_WAIT_S = 10.0  # how long to wait for other lanes' buffers. Then the job's lanes are halved, as for any shortage.
+_REFILL_BYTES = 256 * MIB  # the most that one refill brings back, since the caller has other work
 
 
 class _Block(Entry):
-    """A buffer's memory. It outlives the `Buffer` until the work on it is known to be ordered."""
+    """A buffer's memory. It outlives the `Buffer` until its reuse has been ordered after the queued work on it."""
 
     def __init__(self, source: Any, priority: float | None) -> None:
         super().__init__(source.nbytes, priority)
@@ -37,7 +37,7 @@ class _Block(Entry):
         self.array: Any = None
         self.host: Any = None
         self.is_dirty = False
-        self.was_swapped = False  # or else its next copy in is only its first upload
+        self.was_swapped = False  # if false, the next copy in is its first upload and is not counted as a swap
         self.ready: Any = None  # the mark after which `array` is valid
         self.copied: Any = None  # the mark after which no copy touches `host`
         self.fences: dict[Hashable, Fence] = {}
@@ -89,7 +89,7 @@ class Swapper:
         self._lock = threading.Lock()
         self._released = threading.Condition(self._lock)
         self._lane = _Lane()
-        self._holders: Counter[int] = Counter()  # threads inside `resident`, and how deep
+        self._holders: Counter[int] = Counter()  # by thread, how many `resident` blocks it is inside
         self._waiters: set[int] = set()
         self._dead: deque[_Block] = deque()
         self._has_freed = self._has_evicted = False
@@ -117,7 +117,7 @@ class Swapper:
             self._hold(block)
             self._policy.arrive(block)
         try:
-            block.ready = self._store.fill(block.array, source)  # it may allocate, so not under the lock
+            block.ready = self._store.fill(block.array, source)  # this may allocate, so the lock must not be held
         finally:
             self.release(block)
         return buffer
@@ -153,7 +153,7 @@ class Swapper:
 
     def release(self, block: _Block) -> None:
         with self._lock:
-            self._fence(block)  # again, since a hold may outlast the grain that took it
+            self._fence(block)  # fenced again, since a hold may outlast the grain that took it
             self._policy.release(block)
             thread = threading.get_ident()
             self._holders[thread] -= 1
@@ -163,7 +163,7 @@ class Swapper:
                 self._released.notify_all()
 
     def read(self, block: _Block) -> Any:
-        """A host copy, from whichever side is current. Nothing is swapped for it."""
+        """Return a host copy, taken from whichever side is up to date. Nothing is swapped for it."""
         copy = np.empty(*block.layout)
         with self._lock:
             if block.is_dirty:
@@ -175,17 +175,17 @@ class Swapper:
         return copy
 
     def discard(self, block: _Block) -> None:
-        """The collector may call this at any point, even under the lock."""
+        """Free a block now, or later if the lock is taken. The collector may call this even under the lock."""
         self._dead.append(block)
         if self._lock.acquire(blocking=False):
             try:
-                with contextlib.suppress(RuntimeError):  # a broken device, which the next grain will meet too
+                with contextlib.suppress(RuntimeError):  # the device is broken, and the next grain will find that out
                     self._reap()
             finally:
                 self._lock.release()
 
     def end_slice(self) -> int:
-        """Returns the bytes that the job has had swapped since it was last asked."""
+        """Tidy up after a slice. Returns the bytes swapped for the job since the last call."""
         with self._lock:
             self._reap()
             self._end_visit()
@@ -197,7 +197,7 @@ class Swapper:
             return swapped
 
     def evict_all(self) -> None:
-        """For a shortage that CuPy's allocator did not see, such as PyTorch's."""
+        """Evict every movable buffer, after a shortage that CuPy's allocator did not see, such as PyTorch's."""
         with self._lock, contextlib.suppress(LimitExceeded):
             self._reap()
             while (victim := self._policy.victim()) is not None:
@@ -205,7 +205,7 @@ class Swapper:
             self._has_freed = False
 
     def tidy(self) -> None:
-        """For an idle worker on which a job has ended."""
+        """Free dead buffers and bring swapped ones back. Call it when a job has ended and the worker is idle."""
         with self._lock:
             self._reap()
             self._refill()
@@ -215,7 +215,7 @@ class Swapper:
         return self._accounts.get(job) or self._accounts.setdefault(job, Account())
 
     def _follow_grain(self) -> bool:
-        """Returns whether this use will recur, as those of `setup` and `init` do not."""
+        """Start a visit if the grain has changed. Returns false in `setup` and `init`, whose uses do not recur."""
         lane, grain = self._lane, self._grain()
         if grain != lane.grain:
             self._end_visit()
@@ -231,10 +231,10 @@ class Swapper:
         lane.grain, lane.visit, lane.fences = None, None, {}
 
     def _fence(self, block: _Block) -> None:
-        """Whatever moves the block will wait for the caller's stream."""
+        """Record that any move of the block must first wait for the caller's stream."""
         key, fences = self._store.stream_key(), self._lane.fences
         if self._lane.grain is None and key not in fences:
-            fences.clear()  # no grain will end, to let go of the streams before this one
+            fences.clear()  # outside a grain, nothing else would drop the fences of earlier streams
         block.fences[key] = fences.get(key) or fences.setdefault(key, self._store.fence())
 
     def _hold(self, block: _Block) -> None:
@@ -266,13 +266,13 @@ class Swapper:
         return self._room() >= block.size and self._try_allocating(block)
 
     def _allocate(self, block: _Block) -> bool:
-        """Returns false if another lane brought the block in while this one waited."""
+        """Allocate the block, evicting or waiting. Returns false if another lane brought it in meanwhile."""
         thread, until_s = threading.get_ident(), time.monotonic() + _WAIT_S
         while not self._allocate_if_free(block):
             if (victim := self._policy.victim()) is not None:
                 self._evict(victim)
                 continue
-            if self._try_allocating(block):  # in the room that is kept for plain arrays
+            if self._try_allocating(block):  # as a last resort, use the room that is kept for plain arrays
                 break
             if not self._holders.keys() - self._waiters - {thread} or time.monotonic() > until_s:
                 raise DeviceFull(
@@ -291,7 +291,7 @@ class Swapper:
         return True
 
     def _prefetch(self, coming: list[Entry], account: Account) -> None:
-        with self._lock, contextlib.suppress(LimitExceeded):  # whoever needs the room will hear of it
+        with self._lock, contextlib.suppress(LimitExceeded):  # a real use will raise it, if room is still short
             for block in coming:
                 assert isinstance(block, _Block)
                 while block.account is not None and not block.is_resident:

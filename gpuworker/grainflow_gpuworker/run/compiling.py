@@ -13,7 +13,7 @@ from typing import Any
 
 from grainflow_protocol.imports import after_import
 
-# Each library's way into its compiler. Where a version has no such name, its compiling counts as running.
+# The function through which each library compiles. If a version lacks it, its compile time counts as running time.
 _ENTRY_POINTS = {
     "cupy.cuda.compiler": "_compile_module_with_cache",
     "jax._src.compiler": "compile_or_get_cached",

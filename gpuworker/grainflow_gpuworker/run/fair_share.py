@@ -1,4 +1,4 @@
-"""Decides what each lane runs next. Jobs take turns with the whole device, and pay for it in wall time. No I/O."""
+"""Decides what each lane runs next. Jobs take turns with the whole device, and are charged its wall time. No I/O."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from grainflow_protocol.wire import limits
 _SLICE_RESULT_BYTES = 4 * limits.MIB
 _LONG_SLICE_S = 0.15
 _LONG_SLICE_IN_ORDER_S = 0.03
-_BOUND_BY_RESULTS_S = 1e-6  # the client takes as long over such a grain's result, and should start on them soon
-_PAUSE_CREDIT_S = 0.05  # a job with a limit may make up for this much of a pause, such as that between two rounds
-_WAIT_CREDIT_S = 1.0  # and this much of the time that it waited for other jobs
-_COLLECTED_AT_ONCE = 1024  # the broker has sized the batch by its bytes
-_FIRST_ALONE_S = 1.0  # besides compiling. A long first grain must not keep the other lanes idle.
+# The client takes this long to unpickle a result. Quicker grains get short slices, so that it can start early.
+_BOUND_BY_RESULTS_S = 1e-6
+_PAUSE_CREDIT_S = 0.05  # a job with a limit may make up this much of a pause, as between two rounds
+_WAIT_CREDIT_S = 1.0  # and it may make up this much of the time that it waited for other jobs
+_COLLECTED_AT_ONCE = 1024  # this can be high, since the broker has sized the batch by its bytes
+_FIRST_ALONE_S = 1.0  # how long a function's first grain may keep the other lanes idle, besides compiling
 _WORTH_OVERLAP_S = 0.001
 
 
@@ -32,18 +33,18 @@ class FairShare:
         self.running: list[Slice] = []
         self.loading: LoadedJob | None = None
         self.is_paused = False
-        self.throttle_ends_s: float | None = None  # if `next_task` found only jobs that are at their limit
+        self.throttle_ends_s: float | None = None  # set if `next_batch` found only jobs that are at their limit
         self._accounts: dict[LoadedJob, _Account] = {}
         self._running_account = _Account()  # kept apart, since a closed job's last slices are still charged
-        self._active: dict[LoadedJob, _Account] = {}  # have, or lately had, grains to run
+        self._active: dict[LoadedJob, _Account] = {}  # the jobs that have, or lately had, grains to run
         self._turn: LoadedJob | None = None
         self._turn_ends_s = 0.0
         self._clock_s = 0.0
         self._virtual_s = 0.0  # what a job would have been charged if it had always had exactly its share
-        self._weights = 0.0  # of the jobs that the turn was chosen from
+        self._weights = 0.0  # the total weight of the jobs that the current turn was chosen from
 
     def wake(self, job: LoadedJob, now_s: float) -> None:
-        """Call before giving it a task. Time spent idle earns nothing, and time spent alone is not held against it."""
+        """Call before adding a batch to a job. Its idle time earns no credit, and time run alone is no debt."""
         account = self._accounts.get(job) or self._accounts.setdefault(job, _Account())
         if job.limit < 1 and not job.batches:
             until_s = account.throttled_until_s
@@ -51,7 +52,7 @@ class FairShare:
         if job not in self._active:
             start_s = self._virtual_s
             for other, theirs in self._active.items():
-                if other.batches:  # it waits for at most one turn of a job that is owed more
+                if other.batches:  # the job should wait at most one turn for another that is further behind
                     start_s = min(start_s, theirs.charged_s + SLICE_S / other.weight)
             account.charged_s = max(account.charged_s, start_s)
             self._active[job] = account
@@ -62,11 +63,11 @@ class FairShare:
     def forget(self, job: LoadedJob) -> None:
         self._accounts.pop(job, None)
         self._active.pop(job, None)
-        if self._turn is job or len(self._active) == 1:  # a job that is left alone must be weighed again
+        if self._turn is job or len(self._active) == 1:  # a job left alone needs `_weights` recomputed
             self._turn = None
 
     def charge(self, now_s: float) -> None:
-        """Share out the time since the last call. Lanes overlap, so their own times would add up to more."""
+        """Charge the time since the last call to the running job, and divide it among the slices, which overlap."""
         if self.running:
             elapsed_s = now_s - self._clock_s
             job, account = self.running[0].batch.job, self._running_account
@@ -74,7 +75,7 @@ class FairShare:
             self._virtual_s += elapsed_s / self._weights
             if job.limit < 1:
                 account.throttled_until_s += elapsed_s / job.limit
-            # One lane's slices overlap only on the host: the device runs the oldest.
+            # With one lane, slices overlap only on the host. The device is running the oldest, so that gets the time.
             sharing = self.running if job.lanes > 1 else self.running[:1]
             for slice in sharing:
                 slice.busy_s += elapsed_s / len(sharing)
@@ -92,12 +93,12 @@ class FairShare:
                 return None
             self._turn, self._turn_ends_s = job, now_s + SLICE_S
             batch = job.next_batch()
-        # Its lanes may have been cut for lack of memory, while slices from before are still running.
+        # A lack of memory may have reduced the job's lanes while its earlier slices are still running.
         if job is None or batch is None or lane >= job.lanes:
             return None
         if self.running and sum(slice.await_device is None for slice in self.running) >= job.lanes:
             return None
-        # Loading and crash suspects run alone, on the main thread.
+        # Loading a job, and a grain that is suspected of a crash, run alone on the main thread.
         if job.program is None or batch.message.isolated:
             return None if lane or self.running else batch
         if not self.running:
@@ -108,22 +109,20 @@ class FairShare:
         return batch
 
     def _runs_alone(self, slice: Slice, now_s: float) -> bool:
-        """A worker's first grain of a function does, or each lane would compile the same kernels."""
+        """Whether this is a function's first slice here. It runs alone, or each lane would compile the same kernels."""
         if slice.batch.job.spec.function in self._warm or slice.await_device is not None:
             return False
         return slice.is_compiling or now_s - slice.began_s - slice.compile_s < _FIRST_ALONE_S
 
     def _choose(self, now_s: float) -> LoadedJob | None:
-        """Of the jobs that can run, the one that is furthest behind its share."""
+        """Return the job that is furthest behind its share, of those that can run."""
         self.charge(now_s)
         best, least_s, weights = None, math.inf, 0.0
         for job, account in list(self._active.items()):
             if not job.batches:
                 del self._active[job]
             elif account.throttled_until_s > now_s:
-                account.charged_s = max(
-                    account.charged_s, self._virtual_s
-                )  # what its limit denies it is not owed later
+                account.charged_s = max(account.charged_s, self._virtual_s)  # time denied by a limit is not made up
                 if job.next_batch() is not None:
                     self.throttle_ends_s = min(
                         account.throttled_until_s, self.throttle_ends_s or account.throttled_until_s
@@ -142,7 +141,7 @@ class FairShare:
         return best
 
     def _long_s(self, job: LoadedJob) -> float:
-        """Ending a slice costs as much as a small grain, and one lane has no other to hide that behind."""
+        """How long a lone job's slice may run, or 0. With one lane, nothing hides the cost of ending a slice."""
         if job.lanes > 1 or job.limit < 1 or job.pace_s < _BOUND_BY_RESULTS_S:
             return 0.0
         if any(other.batches for other in self._active if other is not job):
@@ -161,13 +160,13 @@ class FairShare:
 
     def _may_overlap(self, batch: ActiveBatch, count: int) -> bool:
         job = batch.job
-        # A timeout, a suspect and a rank each need to know which grain the device is running.
+        # With a timeout, a crash suspect or a gang, the worker must know which grain the device is running.
         if job.lanes > 1 or job.is_staged or job.spec.timeout_s or job.spec.gang or batch.message.isolated:
             return False
         return not job.was_short_of_memory and (job.pace_s * count > _WORTH_OVERLAP_S or job.next_batch() is not None)
 
     def begin(self, batch: ActiveBatch, now_s: float, *, may_be_long: bool = False) -> Slice:
-        """`may_be_long` is for grains that have ended when they return, so that the slice can be cut short."""
+        """Cut the next slice. Pass `may_be_long` if grains leave no work queued, so that it can be cut short."""
         job = batch.job
         start, stop = batch.todo.first()
         long_s = 0.0

@@ -1,4 +1,4 @@
-"""Asks a job's client for something by name, and blocks until it has come.
+"""Fetches a module, an upload or a broadcast value from a job's client, and blocks until it has arrived.
 
 It has a link of its own, since an import can happen on any thread, even one that is serving the worker's link.
 """
@@ -32,7 +32,7 @@ class Fetcher:
         os.register_at_fork(after_in_child=self._reset_after_fork)
 
     def _reset_after_fork(self) -> None:
-        """A forked child lacks the threads behind its parent's link, so it may neither use nor close it."""
+        """Drop the link in a forked child, which lacks the threads behind it and so may neither use nor close it."""
         self._inherited.append(self._dialer)
         self._lock, self._dialer = threading.Lock(), None
 
@@ -56,7 +56,7 @@ class Fetcher:
         return answer
 
     def hang_up(self) -> None:
-        """If it is not in use. Nobody reads it between fetches, so it should not stay open for long."""
+        """Close the link unless a fetch is using it. It is not read between fetches, so it should not stay open."""
         if self._dialer is not None and self._lock.acquire(blocking=False):
             self._dialer.close()
             self._dialer = None

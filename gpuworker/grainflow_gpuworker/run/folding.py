@@ -12,14 +12,15 @@ from grainflow_protocol.tree import Fold, Reduce, new_fold
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.spans import Span, Spans
 
-# A value is sent early, to save the work in it from a fault, once that takes 1% of the time on a 100 MB/s link.
+# A partial value is sent early, so that a fault cannot lose its work, once sending it over a 100 MB/s link would take
+# under 1% of the time that the work took.
 _BYTES_PER_SECOND_OF_WORK = 1e6
 _FREE_BYTES = 32 * limits.KIB
-_DEVICE_HOLD_S = 1.0  # the client cannot join device values, so it should get few
+_DEVICE_HOLD_S = 1.0  # device values are held this long, since the client cannot join them itself
 
 
 class SliceFold:
-    """The leaves of one slice."""
+    """Reduces the results of one slice, which are leaves of the reduction tree."""
 
     def __init__(self, reduce: Reduce, reproducible: bool) -> None:
         self._reduce = reduce
@@ -27,12 +28,12 @@ class SliceFold:
         self.fold = new_fold(in_place(reduce), reproducible)
 
     def add(self, index: int, leaf: Any) -> None:
-        # A leaf may be the grain's own state or scratch space, which `reduce` must neither change nor keep.
+        # A leaf may be the grain's own state or scratch space, so it is copied unless `add` only reads it at once.
         is_used_up = len(self.fold) and self._reduce is values.add and (index % 2 or not self._reproducible)
         self.fold.add(index, 1, leaf if is_used_up else values.detach(leaf))
 
     def add_all(self, start: int, leaves: list[Any]) -> bool:
-        """Returns whether all were atoms, which take a quicker way."""
+        """Add consecutive leaves. Returns whether all were immutable, in which case they need no copies."""
         kinds = set(map(type, leaves))
         if tuple in kinds or not all(values.is_atom(leaves[list(map(type, leaves)).index(kind)]) for kind in kinds):
             for index, leaf in enumerate(leaves, start):
@@ -44,7 +45,7 @@ class SliceFold:
 
 
 class HeldFold:
-    """One round's nodes that have not been sent. They are always complete on the device, so any lane may read them."""
+    """One round's tree nodes that have not been sent. No kernel is still writing them, so any lane may read them."""
 
     def __init__(self, reduce: Reduce, reproducible: bool, serial: int, on_device: bool) -> None:
         self.serial = serial
@@ -60,7 +61,7 @@ class HeldFold:
         self._work_s = 0.0
 
     def _reduce_and_keep(self, left: Any, right: Any) -> Any:
-        # Once dropped, another lane's array could be handed out again while this lane still reads it.
+        # The operands are kept until the kernel has run. Otherwise another lane's pool could reuse their memory.
         self._operands += (left, right)
         return self._reduce(left, right)
 

@@ -14,7 +14,7 @@ is_child = False
 def _note_fork() -> None:
     global is_child
     is_child = True
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or `terminate` would only ask it to drain
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # otherwise `terminate` would only ask the child to drain
 
 
 def watch(in_child: Callable[[], None]) -> None:

@@ -24,7 +24,7 @@ class Inbox:
         on_freed: Callable[[LoadedJob], None],
     ) -> None:
         self.jobs: dict[int, LoadedJob] = {}
-        self.closing: list[LoadedJob] = []  # closed, with a grain still running
+        self.closing: list[LoadedJob] = []  # jobs that are closed, but still have a grain running
         self.is_draining = False
         self._backend = backend
         self._fair_share = fair_share
@@ -109,7 +109,7 @@ class Inbox:
             parts = stages.export(job, message.start, message.stop, self._backend)
         except Exception as error:
             if self._backend.diagnose(error) is Fault.FATAL:
-                raise  # another lane's grain broke the device, and only a new process mends it
+                raise  # another lane's grain broke the device, and only a new process recovers
             refusal = m.plain_text(f"{type(error).__name__}: {error}", 500)
             self._send(m.Exported(job.handle, message.start, message.stop, refusal), NO_PAYLOAD)
         else:
@@ -120,5 +120,5 @@ class Inbox:
         try:
             stages.adopt(job, payload, self._backend)
         except Exception:
-            landed = False  # they are rebuilt, and if the cause remains the user meets it then
+            landed = False  # the grains will be rebuilt, and if the cause remains the user sees the error then
         self._send(m.Adopted(job.handle, message.start, message.stop, landed), NO_PAYLOAD)

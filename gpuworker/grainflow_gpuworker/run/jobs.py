@@ -26,7 +26,7 @@ class Packed:
         self.value: Any = None
 
     def get(self, load: Callable[[Payload], Any]) -> Any:
-        # Two lanes may both load it. That wastes a little, and each gets a good copy.
+        # Two lanes may both load it at once. That wastes a little time, but each gets a valid copy.
         if (value := self.value) is None:
             value = self.value = load(self.payload)
         return value
@@ -55,7 +55,7 @@ class LoadedJob:
 
         self.program: Program | None = None
         self.state: Any = None
-        self.setup_s = 0.0  # not yet reported
+        self.setup_s = 0.0  # time spent loading and in `setup` that has not been reported yet
         self.grains: dict[int, Grain] = {}
         self.unbuilt: set[int] = set()  # grains whose `init` has not succeeded
         self.fold: HeldFold | None = None
@@ -63,12 +63,12 @@ class LoadedJob:
         self.pace_s = 0.0  # wall time of a grain on one lane, lately
         self.result_bytes = 0.0
         self.leaves_are_atoms = False
-        self.waits_for_device = False  # its grains lately left nothing queued on the GPU
+        self.waits_for_device = False  # whether its recent slices left nothing queued on the GPU
         self.was_short_of_memory = False
-        self.short_on_one_lane: dict[int, int] = {}  # grains that ran out of memory, and in which round's serial
+        self.short_on_one_lane: dict[int, int] = {}  # for grains that ran out of memory: the round's serial
 
     def free(self) -> None:
-        """Let go at once, rather than when the collector finds the cycle through its tasks."""
+        """Drop the job's data now. The cycle through its batches would otherwise keep it until a collection."""
         self.batches, self.grains, self.blobs, self.blocks = [], {}, {}, Blocks()
         self.program = self.state = self.fold = None
 
@@ -88,12 +88,12 @@ class ActiveBatch:
         self.id, self.round = message.batch, message.round
         self.arrived_s = self.reported_s = now_s
         self.todo = Spans(((message.start, message.stop),))
-        self.slices = 0  # running now
+        self.slices = 0  # how many of its slices are running
         self.has_started = False
         self.busy_s = 0.0
         self.result_bytes = 0
         self.has_overrun = False
-        # Taken now, since the broker may replace or drop them before this batch has run.
+        # These are taken now, since the broker may replace or drop them before this batch has run.
         self.blocks = job.blocks.touching(message.start, message.stop)
         self.arguments = job.blobs.get(BlobKind.ARGUMENTS) if message.round.has_arguments else None
         self.history = job.blobs.get(BlobKind.HISTORY)
@@ -110,7 +110,7 @@ class ActiveBatch:
         self.trace = b""
 
     def grain_s(self) -> float:
-        """How long its next grain should take, or 0 if nobody knows."""
+        """How long the batch's next grain should take, or 0 if there is no estimate."""
         message = self.message
         if self.round.collect:
             return 0.0
@@ -123,7 +123,7 @@ class ActiveBatch:
 
 
 class Slice:
-    """Consecutive grains of a task that one lane runs without taking the lock."""
+    """Consecutive grains of a batch that one lane runs without taking the worker's lock."""
 
     def __init__(self, batch: ActiveBatch, start: int, stop: int, block: ItemBlock | None, now_s: float) -> None:
         self.batch = batch
@@ -131,25 +131,25 @@ class Slice:
         self.stop = stop
         self.block = block
         self.began_s = self.checked_s = now_s
-        self.long_s = 0.0  # if not 0, it may go on for this long, looking up now and then
-        self.marks: list[tuple[int, float]] = []  # how many grains were done each time, and when
+        self.long_s = 0.0  # if not 0, the slice may run for this long, and polls the link now and then
+        self.marks: list[tuple[int, float]] = []  # at each poll: how many grains were done, and the time
         self.busy_s = 0.0  # its part of the wall time, which lanes share
         self.lane: Any = None
-        self.inputs: object = None  # another lane may have loaded them, and would reuse their device memory
+        self.inputs: object = None  # kept alive, or the lane that loaded them could reuse their device memory
         self.may_overlap = False  # the lane may start the next slice before this one has finished on the device
-        self.await_device: Callable[[], tuple[float, float]] | None = None  # set if it does
+        self.await_device: Callable[[], tuple[float, float]] | None = None  # set if the lane did move on
 
-        # The lane takes items from `source` and appends a result for each. Another thread may empty the
-        # one, to end the slice after this grain, and read the other.
+        # The lane takes items from `source` and appends to `results`. Another thread may empty `source`, to end the
+        # slice after the running grain, and may read `results`.
         self.source: Iterator[Any] | None = None
         self.results: list[Any] = []
         self.packing = threading.Lock()
-        self.sent = 0  # results that have been taken for pickling, by the lane or by the keeper
-        self.accounted = 0  # and of those, the ones that are in a report
+        self.sent = 0  # how many results the lane or the background thread has taken for pickling
+        self.accounted = 0  # how many of those have been added to a report
         self.is_building = self.is_compiling = False
-        self.round = batch.round.number  # as the random streams see it
+        self.round = batch.round.number  # the round number that seeds the random streams
 
-        self.partial: Any = None  # its leaves, folded
+        self.partial: Any = None  # in a reducing job, the `SliceFold` of its results
         self.init_s = self.compile_s = 0.0
         self.device_s = self.transfer_s = self.overlappable_s = 0.0
         self.packed: list[tuple[int, int, list[Buffer]]] = []
@@ -157,14 +157,14 @@ class Slice:
 
     @property
     def index(self) -> int:
-        """Of the grain that is running."""
+        """The index of the grain that is running."""
         return self.start + len(self.results)
 
     def identify(self) -> tuple[int, int, int]:
         return self.batch.job.seed, self.round, self.start + len(self.results)
 
     def cut_short(self) -> Span:
-        """Take away the grains that have not started. `list` empties the source without letting go of the GIL."""
+        """Remove and return the grains that have not started. `list` empties `source` without releasing the GIL."""
         stop = self.stop
         if self.source is not None:
             self.stop -= len(list(self.source))

@@ -23,22 +23,22 @@ from grainflow_protocol.wire.link import Buffer, Payload
 from grainflow_protocol.wire.messages import BlobKind, Cause
 
 SLICE_S = 0.01
-_TINY_S = 25e-6  # under this, noting each grain and reading the clock would cost more than 1%
-_LONGEST_COMPILE_NS = 600 * 10**9  # past this, a compiler that hangs does meet `timeout`
+_TINY_S = 25e-6  # for quicker grains, recording each one and reading the clock would cost more than 1%
+_LONGEST_COMPILE_NS = 600 * 10**9  # after this long in a compiler, a grain's `timeout` runs again
 _NO_ARGUMENTS: Arguments = ((), {})
 
 
 class JobError(Exception):
-    """Its cause is no single grain's fault, and fails the round."""
+    """Wraps an exception that is no single grain's fault, and so fails the whole round."""
 
 
 class Runner:
-    """One lane, or a thread that packs results for one. Make it on the thread that it is for."""
+    """Runs slices on one lane, or finishes them on the result thread. Create it on the thread that will use it."""
 
     def __init__(
         self, backend: Backend, progress: Any, packer: ResultPacker, workspaces: Workspaces, *, is_lane: bool
     ) -> None:
-        self.poll_link: Callable[[], None] = lambda: None  # for messages, between the grains of a long slice
+        self.poll_link: Callable[[], None] = lambda: None  # called between the grains of a long slice
         self._workspaces = workspaces
         self.progress = progress
         self.lane = backend.lane()
@@ -46,7 +46,7 @@ class Runner:
         self._is_gpu = backend.stream is not None
         self._running = current.enter_lane() if is_lane else current.Running(_no_grain)
         self._packer = packer
-        self.swapped_bytes = 0  # in its latest slice
+        self.swapped_bytes = 0  # swapped during the latest slice
         self._slice: Slice | None = None
         if is_lane:
             backend.serve_lane(self._running, lambda: workspaces.job)
@@ -75,7 +75,7 @@ class Runner:
                 state = program.setup(self._backend)
                 job.state = self._backend.state if state is None else state
                 forks.stop_child()
-                self._backend.synchronize()  # other lanes will read what it built
+                self._backend.synchronize()  # other lanes will read what `setup` built
             job.program = program
             job.setup_s = time.perf_counter() - began_s
             return None
@@ -99,9 +99,9 @@ class Runner:
         return history
 
     def run(self, slice: Slice) -> None:
-        """Run its grains until they end, one fails or time is up. The notes stay set until `rest`.
+        """Run a slice's grains until they end, one fails or time is up. `progress` stays set until `mark_idle`.
 
-        If this sets the slice's `await_device`, another thread's runner must `finish` it.
+        If this sets the slice's `await_device`, another thread's runner must `finish` the slice.
         """
         job, progress = slice.batch.job, self.progress
         progress[INDEX], progress[COUNT], progress[JOB] = slice.start, slice.stop - slice.start, job.handle
@@ -141,7 +141,7 @@ class Runner:
 
     def _await_and_pack(self, slice: Slice, await_device: Callable[[], tuple[float, float]]) -> None:
         job = slice.batch.job
-        # Pickling copies small host arrays at once, so a copy into one must have ended, whoever started it.
+        # Pickling copies small host arrays at once, so wait first for any download into one, whoever started it.
         slice.device_s, slice.transfer_s = await_device()
         self.progress[DEADLINE_NS] = 0
         slice.source = None
@@ -175,7 +175,7 @@ class Runner:
             took_ns = time.monotonic_ns() - began_ns
             if deadline_ns:
                 self.progress[DEADLINE_NS] = deadline_ns + took_ns
-            if not slice.is_building:  # all of `init` is timed apart anyway
+            if not slice.is_building:  # all of `init`, compiling included, is already timed separately
                 slice.compile_s += took_ns / 1e9
             slice.is_compiling = False
 
@@ -210,7 +210,7 @@ class Runner:
             self._run_tracked(slice, function, args, kwargs)
 
     def _run_untracked(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Counts grains instead of timing them. Should they turn slow, the keeper ends the slice."""
+        """Run tiny grains by count, without timing each. If they turn slow, the background thread ends the slice."""
         job, results, source = slice.batch.job, slice.results, slice.source
         assert source is not None
         try:
@@ -229,7 +229,7 @@ class Runner:
                 job.leaves_are_atoms = self._fold(slice, slice.partial.add_all, slice.start, slice.results)
 
     def _run_tracked(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Notes each grain on the shared page, and stops on time."""
+        """Run grains one by one, recording each on the progress page, until the slice's time is up."""
         job, progress, partial, keep = slice.batch.job, self.progress, slice.partial, slice.results.append
         is_strict = bool(job.spec.timeout_s or slice.batch.message.isolated)
         clock = time.perf_counter
@@ -244,7 +244,7 @@ class Runner:
             if forks.is_child:
                 forks.stop_child()
             if is_strict:
-                self._backend.synchronize()  # so that a slow or faulty kernel is this grain's
+                self._backend.synchronize()  # a slow or faulty kernel is then blamed on the right grain
             if partial is not None:
                 job.leaves_are_atoms = type(result) in (int, float)
                 self._fold(slice, partial.add, index, result)
@@ -255,7 +255,7 @@ class Runner:
                     break
                 until_s = now_s + SLICE_S
         if self._is_gpu and len(slice.results) > 1 and not is_strict:
-            progress[INDEX], progress[COUNT] = slice.start, len(slice.results)  # any of their kernels may yet fault
+            progress[INDEX], progress[COUNT] = slice.start, len(slice.results)  # any of their kernels may still fault
 
     def _may_go_on(self, slice: Slice, now_s: float) -> bool:
         if now_s - slice.began_s >= slice.long_s:
@@ -276,7 +276,7 @@ class Runner:
                 break
 
     def _run_group(self, slice: Slice, function: Callable[[list[Any]], Any], items: list[Any]) -> None:
-        """A call that raises is made again for each half, until the bad item is alone."""
+        """Call a vectorized function. If it raises, call it again on each half, until the bad item is alone."""
         job, count = slice.batch.job, len(items)
         self._set_deadline(job, count)
         self.progress[INDEX], self.progress[COUNT] = slice.index, count
@@ -300,14 +300,14 @@ class Runner:
 
     def _fold(self, slice: Slice, add: Callable[[int, Any], Any], index: int, leaves: Any) -> Any:
         if self._is_gpu and overlap.device_bytes(leaves) is None:
-            self.lane.wait()  # a copy into one of its host arrays may be under way
+            self.lane.wait()  # a download into one of the leaf's host arrays may be under way
         try:
             return add(index, leaves)
         except BaseException as error:
             failures.add_note(error, "It was raised by the job's reduce.")
             if slice.batch.job.is_staged or self._backend.diagnose(error) is not Fault.OUT_OF_MEMORY:
                 raise JobError from error
-            slice.results.clear()  # their sum is spoiled, so the slice starts again where there is room
+            slice.results.clear()  # the partial value is spoiled, so the whole slice runs again where there is room
             raise
 
     def _set_deadline(self, job: LoadedJob, grains: int = 1) -> None:
@@ -316,7 +316,7 @@ class Runner:
 
     def _history(self, slice: Slice) -> History:
         if slice.batch.history is None:
-            return []  # the grain is resident, and its `init` has only ever failed
+            return []  # the grain is already here, and its `init` has never succeeded
         history: History | BrokenHistory = slice.batch.history.get(self._load_history)
         if isinstance(history, BrokenHistory):
             history.check(slice.index)
@@ -327,13 +327,13 @@ class Runner:
         job = slice.batch.job
         assert job.program is not None
         if slice.batch.round.base:
-            return range(slice.start, slice.stop)  # the grains of a snapshot have their items
+            return range(slice.start, slice.stop)  # grains restored from a snapshot already hold their items
         if job.program.items is not None:
             return job.program.items[slice.start : slice.stop]
         if slice.block is None:
-            return range(slice.start, slice.stop)  # resident grains have their items
+            return range(slice.start, slice.stop)  # grains that are already here hold their items
         first, _, block = slice.block
-        # A grain that is tried again must not see what its last try wrote into its item.
+        # With retries the items are loaded from a copy, so that a retry does not see what the last try wrote.
         load = (lambda parts: self._load([bytes(part) for part in parts])) if job.spec.retries else self._load
         return block.get(load)[slice.start - first : slice.stop - first]
 

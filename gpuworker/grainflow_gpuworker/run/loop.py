@@ -1,4 +1,4 @@
-"""The worker's shell. Lanes serve the link between slices, and the pump's keeper does while they are busy."""
+"""The worker's main loop. Lanes serve the link between slices, and the background thread does while they are busy."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Worker:
         self._stall_meter = StallMeter()
         self._wants_to_leave = False
         self._leave_by_s = settings.leave_by_s
-        self._orphans: dict[LoadedJob, float] = {}  # still running a grain, and since when without a link
+        self._orphans: dict[LoadedJob, float] = {}  # jobs still in a grain, and when their link was lost
         self._report_loading_at_s = math.inf
         self._tidy_at_s: float | None = None
         self._rank: Rank | None = None
@@ -74,7 +74,7 @@ class Worker:
         self._workspaces = workspaces = Workspaces(Fetcher(settings.address, settings.keys), cache, backend.memory)
         self._packer = ResultPacker(backend, self._quit, workspaces)
         self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
-        # An embedded worker shares its client's terminal.
+        # An embedded worker shares its client's terminal, so echoing would print each line twice.
         self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
@@ -82,7 +82,7 @@ class Worker:
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._ask_to_leave)
-        gc.freeze()  # what was imported is not worth scanning again
+        gc.freeze()  # the collector need not scan imported modules again
         self._write_status(launch.STARTED)
         self._pump.start()
         self._guarded_lane(0)
@@ -92,7 +92,7 @@ class Worker:
         self._pump.interrupt()
 
     def _cut_slices_short(self) -> None:
-        """In a forked child. Tiny grains run with no check between them, so it must find none left."""
+        """Runs in a forked child. Tiny grains do not check for a fork, so the child must find no more to run."""
         for slice in self._fair_share.running:
             slice.cut_short()
 
@@ -107,7 +107,7 @@ class Worker:
             self._crash(error)
 
     def _crash(self, error: BaseException) -> NoReturn:
-        """A thread that died quietly would leave its grains waiting for ever."""
+        """End the process on an internal error. A thread that died quietly would leave its grains waiting for ever."""
         self._output.restore()
         sys.excepthook(type(error), error, error.__traceback__)
         self._quit(f"failed with {type(error).__name__}: {error}")
@@ -197,10 +197,10 @@ class Worker:
         self._pump.lock.release()
         runner.run(slice)
         if self._result_thread is not None:
-            self._result_thread.wait_until_free()  # so the lane is at most one slice ahead, and reports keep order
+            self._result_thread.wait_until_free()  # keeps the lane at most one slice ahead, and reports in order
         self._pump.lock.acquire()
         batch.job.state = self._backend.state  # a grain may have set it
-        self._send_output()  # before the results, which may end the job
+        self._send_output()  # output goes before the results, since they may end the job
         if slice.await_device is None:
             self._report_slice(slice, runner, lane)
         else:
@@ -208,7 +208,7 @@ class Worker:
             progress[JOB + 1 :], progress[JOB] = (
                 runner.progress[JOB + 1 :],
                 batch.job.handle,
-            )  # its kernels may yet fault
+            )  # The slice's kernels may still fault, so its grains stay on the progress page as suspects.
             self._result_thread = self._result_thread or ResultThread(self._finish_slices)
             self._result_thread.give(slice)
         runner.mark_idle()
@@ -247,13 +247,14 @@ class Worker:
             self._output.send_pending(self._dialer.send)
 
     def _tick(self) -> bool:
+        """The background thread's periodic work. Returns whether the worker is busy."""
         now_s = clock()
         self._send_output()
         self._page.heartbeat += 1
         if self._wants_to_leave:
             self._leave()
         is_busy = bool(self._fair_share.running or self._fair_share.loading)
-        # Each tick takes the GIL from a grain, and a lane that keeps looking up has little need of one.
+        # Tick less often while a lane polls the link itself, since each tick takes the GIL from a grain.
         is_polling = any(
             slice.marks and now_s - slice.checked_s < BACKGROUND_TICK_S for slice in self._fair_share.running
         )
@@ -308,7 +309,7 @@ class Worker:
             self._orphans.setdefault(job, clock())
 
     def on_refused(self, error: GrainflowError) -> None:
-        """The supervisor meets the same, and says so once for the host."""
+        """Do nothing: the supervisor is refused too, and logs it once for the whole host."""
 
     def on_message(self, message: m.Message, payload: Payload) -> None:
         if type(message) is m.Adopt:
@@ -326,7 +327,7 @@ class Worker:
             self._dismiss()
 
     def _adopt(self, message: m.Adopt, payload: Payload) -> None:
-        """Unpickling may import the job's modules, which it cannot do in the turn of another client's job."""
+        """Take over moved grains. Unpickling may import their modules, so it waits while another client's job runs."""
         if (job := self._inbox.jobs.get(message.job)) is None:
             return
         if not (self._fair_share.running or self._fair_share.loading):

@@ -21,7 +21,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, lambda *_: None)  # a terminal sends it to all; the supervisor decides
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches every process, and the supervisor acts on it
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if not (data := sys.stdin.buffer.read()):
@@ -39,8 +39,8 @@ def main() -> NoReturn:
     except DeviceError as error:
         write_status(f"{launch.CANNOT_START}{error}")
         os._exit(1)
-    importlib.import_module("grainflow")  # nearly every job does, and its first round should not wait for that
-    # Only now, so that a user's `random.py` cannot stand in for a module that the worker itself needs.
+    importlib.import_module("grainflow")  # nearly every job imports it, and its first round should not wait
+    # The user's paths are added last, so that a user's `random.py` cannot replace a module that the worker needs.
     sys.path[:0] = filter(None, os.environ.get("GRAINFLOW_IMPORT_PATH", "").split(os.pathsep))
     Worker(settings, backend, write_status).run()
 

@@ -1,4 +1,4 @@
-"""A client's own modules on a worker. Each version is a namespace, which is in `sys.modules` only in its turn."""
+"""A client's own modules on a worker. Each version is a namespace, which is in `sys.modules` only while it runs."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from grainflow_protocol.wire.messages import JobEnvironment
 
 class Namespace:
     def __init__(self) -> None:
-        self.versions: dict[str, str] = {}  # what its jobs were promised, by top-level name
-        self.folders: dict[str, FolderLock] = {}  # of those that have been fetched
+        self.versions: dict[str, str] = {}  # by top-level name, the digests that its jobs expect
+        self.folders: dict[str, FolderLock] = {}  # the modules that have been fetched
         self._names: set[str] = set()
         self._set_aside: dict[str, ModuleType] = {}
 
@@ -44,7 +44,7 @@ class Namespace:
         self._set_aside = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
 
     def holds(self, code: Any) -> bool:
-        """Whether this class or function is found by its name in a module that is set aside."""
+        """Whether this class or function belongs to one of the modules that `uninstall` has set aside."""
         with contextlib.suppress(KeyError, AttributeError):
             return operator.attrgetter(code.__qualname__)(self._set_aside[code.__module__]) is code
         return False
@@ -68,7 +68,7 @@ class Namespace:
 def _source_spec(name: str, folder: str, path: str) -> ModuleSpec:
     with open(os.path.join(folder, archives.ORIGIN), "rb") as file:
         original = os.fsdecode(file.read()) + path.removeprefix(folder)
-    # Where this host has the client's own file, the files around it are there too.
+    # If this host has the client's own file, `__file__` names that one, since the files around it are there too.
     is_here = os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
     spec = ModuleSpec(name, _Loader(name, path, original), origin=original if is_here else path)
     spec.has_location = True

@@ -31,7 +31,7 @@ class _Budget:
 
 
 class Output:
-    """Any thread may write. `send_pending` needs the worker's lock."""
+    """Collects the output of jobs. Any thread may write, but `send_pending` needs the worker's lock."""
 
     def __init__(self, current_job: Callable[[], LoadedJob | None], *, echoes: bool) -> None:
         """With `echoes`, everything also goes to the worker's own streams."""
@@ -51,7 +51,7 @@ class Output:
         self._current_job = lambda: None
 
     def follow(self, job: LoadedJob) -> None:
-        sys.stdout, sys.stderr = self._streams  # an earlier job may have put its own there
+        sys.stdout, sys.stderr = self._streams  # an earlier job may have replaced them
         if self._handler not in logging.root.handlers:  # an earlier job called `basicConfig(force=True)`
             logging.root.handlers = [self._handler]
             self._levels = {}
@@ -78,7 +78,7 @@ class Output:
             self.pending.append((job.handle, (STDERR, "", notice)))
 
     def end_lines(self) -> None:
-        """This thread's grains are done, so a line without an end will get none."""
+        """Flush this thread's unfinished lines, since its grains have ended and will not complete them."""
         for stream in self._streams:
             if stream.unfinished.text:
                 stream.add_lines("\n")

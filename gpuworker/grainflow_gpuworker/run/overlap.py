@@ -13,12 +13,12 @@ from grainflow_gpuworker.run.jobs import Slice
 from grainflow_protocol import tensors, values
 
 _DEEPEST = 4
-_SPARE_MEMORY_PART = 16  # the copy of a result may take one part in this many of the device
+_SPARE_MEMORY_PART = 16  # the copy of a result may take at most 1/16 of the device's memory
 _LONGEST_SAMPLE_S = 0.1
 
 
 class ResultThread:
-    """Finishes one slice at a time. It runs none of the user's functions."""
+    """The thread that finishes overlapped slices, one at a time. It runs none of the user's functions."""
 
     def __init__(self, serve: Callable[[ResultThread], object]) -> None:
         """`serve` is the thread's body, which calls `take` and `release` in turn."""
@@ -58,10 +58,10 @@ def device_bytes(value: Any, depth: int = _DEEPEST) -> int | None:
 
 
 def isolate_results(slice: Slice, backend: Backend, is_idle: bool) -> bool:
-    """Make a slice's results safe from the grains that follow. Returns false if that is impossible or gains nothing."""
+    """Copy what the next grains could overwrite in a slice's results. Returns whether overlap is safe and useful."""
     job = slice.batch.job
     assert job.program is not None
-    if slice.partial is not None:  # its values are copies already
+    if slice.partial is not None:  # the values in a fold are copies already
         nodes = [value for _, _, value in slice.partial.fold.nodes()]
         size = device_bytes(nodes) if job.program.reduce is values.add else None
         return size is not None and bool(size or not is_idle)
@@ -73,7 +73,7 @@ def isolate_results(slice: Slice, backend: Backend, is_idle: bool) -> bool:
     try:
         slice.results[-count:] = _copy(slice.results[-count:], backend, {})
     except (MemoryError, RuntimeError):
-        return False  # memory is short, or the device has a fault that the lane's wait will meet too
+        return False  # memory is short, or the device has a fault that the lane will meet when it waits
     return True
 
 
@@ -94,7 +94,7 @@ class StallMeter:
     """Samples how long the main thread's grains use neither a core nor the GPU, as when they read files."""
 
     def __init__(self) -> None:
-        """Make it on the main thread."""
+        """Create it on the main thread, whose CPU clock it reads."""
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._sampled_s = self._cpu_s = 0.0
 

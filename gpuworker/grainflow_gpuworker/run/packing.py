@@ -32,7 +32,7 @@ class ResultPacker:
         self._workspaces = workspaces
 
     def pack_results(self, slice: Slice, count: int) -> None:
-        """Pickle the results that have not been taken, up to `count`. One that cannot be fails alone."""
+        """Pickle the first `count` results, except those already taken. A result that cannot be pickled fails alone."""
         with slice.packing:
             first, slice.sent = slice.sent, max(count, slice.sent)
         if first < count and self._pack(slice, first, count) is not None:

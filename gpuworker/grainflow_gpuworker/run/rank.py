@@ -1,4 +1,4 @@
-"""Runs one rank of a gang as a grain. It meets the others through the broker, which relays for those out of reach."""
+"""Runs one rank of a gang as a grain. The broker introduces the ranks, and relays for those that cannot connect."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from grainflow_protocol.wire.dialer import Dialer
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.pump import Pump
 
-_CONNECT_S = 60.0  # on top of `timeout`, which is for the function alone
+_CONNECT_S = 60.0  # allowed for connecting, on top of `timeout`, which covers only the function
 _CLOSER = "grainflow-gang-closer"
 
 
 class Rank:
-    """It takes the place of the job's function. Only `hear` and `end` are called with the worker's lock."""
+    """A callable that replaces a gang job's function. Only `receive` and `end` are called with the worker's lock."""
 
     def __init__(
         self,
@@ -51,14 +51,14 @@ class Rank:
         self._is_running = self._has_ended = False
         self._credit = limits.RELAY_WINDOW_BYTES
         self._has_credit = threading.Condition(pump.lock)
-        self._read_bytes = [0] * self._gang.size  # by sender, since it was last given credit
+        self._read_bytes = [0] * self._gang.size  # by sender, the relayed bytes not yet credited back
 
     def __call__(self, rank: int, *args: Any) -> Any:
         settings, slot = self._settings, self._settings.slot
-        self._progress[DEADLINE_NS] = 0  # another rank's `setup` does not count against `timeout`
+        self._progress[DEADLINE_NS] = 0  # waiting for another rank's `setup` does not count against `timeout`
         for thread in threading.enumerate():
             if thread.name == _CLOSER:
-                thread.join()  # the last gang may still have the port
+                thread.join()  # the previous gang may still hold the port
         listen, advertise = slot.gang_listen, slot.gang_advertise
         endpoint = Endpoint(settings.address, settings.keys, self._relay, listen, advertise, self._silence_s)
         try:
@@ -110,7 +110,7 @@ class Rank:
             source, frame = message.rank, payload[0]
             self._endpoint.deliver(source, frame)
             self._read_bytes[source] += len(frame) + limits.RELAY_FRAME_BYTES
-            # What all the receivers together keep back leaves a sender half of its window.
+            # Credit goes back in steps so small that all receivers together hold at most half a sender's window.
             if 2 * self._gang.size * self._read_bytes[source] >= limits.RELAY_WINDOW_BYTES:
                 self._send(m.RelayRead(self.handle, source, self._read_bytes[source]), NO_PAYLOAD)
                 self._read_bytes[source] = 0
@@ -121,7 +121,7 @@ class Rank:
             self._roster = message
 
     def end(self) -> None:
-        """The gang is over, finished or not. Until now the others may still have needed this rank's messages."""
+        """End the gang, finished or not. The endpoint stayed open until now, as others may have needed its messages."""
         self._has_ended = True
         self._has_credit.notify_all()
         if self._endpoint is not None:
@@ -131,7 +131,7 @@ class Rank:
 
 
 def _close_soon(endpoint: Endpoint) -> None:
-    """Closing waits for any thread that is still using it, which may itself be waiting for the worker's lock."""
+    """Close on a new thread: `close` waits for the endpoint's user, which may be waiting for the worker's lock."""
     threading.Thread(target=endpoint.close, name=_CLOSER, daemon=True).start()
 
 

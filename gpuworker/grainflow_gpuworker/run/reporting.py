@@ -54,7 +54,7 @@ class Reporter:
             has_raised = any(index == reached for index, _, _ in slice.failures)
             batch.todo.add(reached + has_raised, slice.stop)
         if done and not batch.round.collect:
-            # A slice that overlapped another spent part of its life waiting behind it.
+            # An overlapped slice spent part of its wall time waiting for the slice before it.
             took_s = slice.busy_s if slice.may_overlap else now_s - slice.began_s
             job.pace_s = max((took_s - slice.init_s - slice.compile_s) / done, 1e-8)
         if slice.block is not None:
@@ -78,12 +78,12 @@ class Reporter:
             slice.failures = [(slice.start, Cause.JOB, packed)]
 
     def _record(self, slice: Slice, done: int, now_s: float) -> None:
-        """Add the slice's first `done` grains, less those already added, to its task's next report."""
+        """Add the slice's first `done` grains, except those already added, to its batch's next report."""
         batch = slice.batch
         job = batch.job
         times = batch.times
         busy_s = slice.busy_s
-        if one_off_s := slice.init_s + slice.compile_s:  # these say nothing of the worker's speed
+        if one_off_s := slice.init_s + slice.compile_s:  # one-off costs say nothing of the worker's speed
             scale = busy_s / max(now_s - slice.began_s, one_off_s)
             busy_s = max(busy_s - scale * one_off_s, 0.0)
             times.init_s += scale * slice.init_s
@@ -118,7 +118,7 @@ class Reporter:
         slice.packed, slice.accounted = [], done
 
     def _release_block(self, slice: Slice, block: ItemBlock) -> None:
-        # The next round loads it afresh, so that what a grain did to its item is not seen again.
+        # Once a block is used up, drop its loaded items, so that the next round does not see what grains did to them.
         batch = slice.batch
         if not (slice.failures or batch.job.spec.rounds or slice.index >= block[1]):
             return
@@ -132,20 +132,20 @@ class Reporter:
         for index, cause, packed in slice.failures:
             if cause is Cause.OUT_OF_MEMORY and self._make_room(job, index, serial):
                 if job.spec.state is not State.CARRIED or index in job.unbuilt:
-                    batch.todo.add(index, index + 1)  # before the report, which retires a task with nothing to do
+                    batch.todo.add(index, index + 1)  # first, since `report` retires a batch with nothing to do
                     continue
-                cause = Cause.CROWDED  # it stopped half way through a step, so the broker must have it rebuilt
+                cause = Cause.CROWDED  # the grain stopped half way through a step, so its state must be rebuilt
             final.append((Raised(job.handle, batch.id, serial, index, cause), packed))
-        self.report(batch, now_s)  # earlier results first, as a loop would have given them
+        self.report(batch, now_s)  # earlier results go before the error, as in a plain loop
         for raised, packed in final:
             self._send(raised, packed)
 
     def _make_room(self, job: LoadedJob, index: int, serial: int) -> bool:
-        """Returns whether the grain is worth trying here again."""
+        """Free memory and reduce the job's lanes. Returns whether the grain is worth trying here again."""
         self._backend.free_caches()
         job.was_short_of_memory = True
         if job.spec.gang is not None:
-            return False  # the other ranks have already heard from it
+            return False  # a rank cannot run again, since the others have already had its messages
         if job.lanes > 1:
             job.lanes //= 2
         elif job.short_on_one_lane.pop(index, None) == serial:
@@ -157,7 +157,7 @@ class Reporter:
     def fail_loading(self, batch: ActiveBatch, cause: Cause, packed: list[Buffer], now_s: float) -> None:
         if cause is Cause.JOB:
             self.fail_round(batch, packed, now_s)
-        else:  # the broker knows whether there is a larger device
+        else:  # memory ran out, and only the broker knows whether there is a larger device
             self._send(Raised(batch.job.handle, batch.id, batch.round.serial, 0, cause), packed)
             self.give_back(batch.job, now_s)
 
@@ -182,9 +182,9 @@ class Reporter:
     def give_back(
         self, job: LoadedJob, now_s: float, *, everything: bool = True, batch: ActiveBatch | None = None
     ) -> None:
-        """Return the grains that have not started: of the whole job, or of one task."""
+        """Give the broker back the grains that have not started: those of the whole job, or of one batch."""
         batches = job.batches.copy() if everything or batch is None else [batch]
-        is_stuck = False  # unless it hears so, the broker deals the same grains straight back
+        is_stuck = False  # unless it is told so, the broker would dispatch the same grains straight back here
         for slice in self._fair_share.running:
             if slice.batch in batches:
                 slice.batch.todo.add(*slice.cut_short())
@@ -197,7 +197,7 @@ class Reporter:
             self.report(each, now_s, stuck=is_stuck and bool(each.returned))
 
     def watch(self, now_s: float) -> None:
-        """For the keeper: a long grain must hold up neither the results before it nor the grains after it."""
+        """Runs on the background thread. If a grain is slow, report the results before it and free those after it."""
         self._fair_share.charge(now_s)
         for slice in self._fair_share.running.copy():
             batch = slice.batch
@@ -220,7 +220,7 @@ class Reporter:
             early.sent, slice.sent = slice.sent, max(done, slice.sent)
         self._packer.pack_results(early, done)
         self._backend.synchronize()
-        # The time went to the grain that is still running, so these are taken to have been as quick as usual.
+        # The running grain caused the delay, so the finished ones are assumed to have run at the usual pace.
         early.busy_s = min(slice.busy_s, job.pace_s * max(done - early.accounted, 0))
         slice.busy_s -= early.busy_s
         slice.accounted = done
@@ -238,7 +238,7 @@ class Reporter:
             self.report(batch, now_s)
 
     def _is_time_to_report(self, batch: ActiveBatch, now_s: float) -> bool:
-        """Jobs that share the worker take turns at this too, or each would report as often on less work."""
+        """Whether a timed report is due. Jobs share one interval, or each would report as often on less work."""
         waited_s = now_s - batch.reported_s
         if batch.job.spec.in_order:
             return waited_s >= _REPORT_IN_ORDER_S
@@ -268,12 +268,12 @@ class Reporter:
             return
         for batch in job.batches:
             if batch.ran:
-                self._send_report(batch, now_s)  # the broker must first know of every grain that is in it
+                self._send_report(batch, now_s)  # the broker must first know of every grain in the value
         try:
             spans, dump = fold.take(self._backend)
         except Exception as error:
             if self._backend.diagnose(error) is Fault.FATAL:
-                raise  # another lane's grain broke the device, and only a new process mends it
+                raise  # another lane's grain broke the device, and only a new process recovers
             failure = PickleError(f"the reduction's value cannot be sent: {error}")
             self._send(Raised(job.handle, 0, fold.serial, 0, Cause.JOB), failures.pack(failure, self._backend))
             return
@@ -285,7 +285,7 @@ class Reporter:
 
 
 def _samples(slice: Slice, done: int, busy_s: float, now_s: float) -> list[tuple[int, int, float]]:
-    """A long slice's time, piece by piece, since its grains may differ in cost."""
+    """Split a long slice's busy time into a sample for each poll, since its grains may differ in cost."""
     marks = [(0, slice.began_s), *(mark for mark in slice.marks if mark[0] < done), (done, now_s)]
     scale = busy_s / (now_s - slice.began_s)
     return [

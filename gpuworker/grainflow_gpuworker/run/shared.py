@@ -16,11 +16,11 @@ from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.wire.link import Payload
 
 _ALIGNMENT = 64
-_MOST_KEPT = 128  # each holds descriptors
+_MOST_KEPT = 128  # each mapped value holds file descriptors
 
 
 class SharedValues:
-    """Those that no job is using are kept up to a limit, with their copies on the device."""
+    """Maps broadcast values. Those that no job is using are kept up to a limit, with their copies on the device."""
 
     def __init__(self, cache: Cache, limit_bytes: int) -> None:
         self._cache = cache
@@ -72,7 +72,7 @@ def _write(payload: Payload, folder: str) -> None:
 
 
 def _map(folder: str) -> Payload:
-    """Every worker of the host shares the same pages."""
+    """Map a value's parts into memory, so that every worker of the host shares the same pages."""
     with open(os.path.join(folder, "parts"), "rb") as file:
         view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     with open(os.path.join(folder, "places"), encoding="ascii") as index:

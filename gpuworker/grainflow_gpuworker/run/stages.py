@@ -54,7 +54,7 @@ class Stager:
         return grain
 
     def _build(self, grain: Any, index: int) -> None:
-        """Run `init`, or take the grain from the snapshot, and then the rounds that it had been through since."""
+        """Run `init` or restore the grain from the snapshot, and then replay the rounds that have run since."""
         began_s, item, base = time.perf_counter(), grain.item, self._round.base
         try:
             self._slice.round, self._slice.is_building = INIT_ROUND, True
@@ -85,11 +85,11 @@ class Stager:
         self._device.synchronize()
 
     def _step(self, grain: Grain, number: int, arguments: Arguments) -> Any:
-        # Its arrays may come from another lane, which would reuse one that it drops while this lane reads it.
+        # Keep its device arrays alive during the step. If it dropped one, the lane that allocated it could reuse it.
         held = _find(_state_of(grain), _is_on_device) if self._device.kind != "cpu" else None
         grain.round = self._slice.round = number
         try:
-            # Through the class, since `self.input` and `self.result` are natural names for state too.
+            # Stages are called through the class, since `self.input` and `self.result` are natural names for state.
             kind = type(grain)
             kind.input(grain, *arguments[0], **arguments[1])
             if kind.compute(grain) is not None and kind.result is Grain.result:
@@ -101,7 +101,7 @@ class Stager:
             return kind.result(grain)
         finally:
             if held:
-                self._device.synchronize()  # a stage may have failed, or `result` enqueued more
+                self._device.synchronize()  # a stage may have failed, or `result` may have enqueued more work
 
 
 def _is_on_device(value: Any) -> bool:
@@ -154,7 +154,7 @@ def pack_snapshot(grains: list[Any], device: Device) -> bytes:
 
 
 def unpack_snapshot(part: Buffer, device: Device) -> tuple[str, list[Any]]:
-    """The kind of device that they were on, and the grains. Their arrays share nothing with `part`."""
+    """Return the kind of device that the grains were on, and the grains. They share no memory with `part`."""
     kind, grains = payloads.load(pickle.loads(part), device)
     device.synchronize()
     return kind, grains
@@ -164,7 +164,7 @@ def take_from_snapshot(slice: Slice, index: int, device: Device) -> Any:
     if slice.block is None or slice.batch.history is None:
         raise WorkerLost(f"the state of grain {index} was lost, and rebuilding it failed in an earlier round")
     first, _, block = slice.block
-    # Each is taken out, so that one that has to be rebuilt twice starts from the snapshot both times.
+    # A grain is popped from the loaded snapshot, so that a second rebuild loads a fresh copy of it.
     saved: dict[int, Any] = block.value or {}
     if (grain := saved.pop(index, None)) is None:
         origin, grains = unpack_snapshot(block.payload[0], device)
@@ -175,7 +175,7 @@ def take_from_snapshot(slice: Slice, index: int, device: Device) -> Any:
 
 
 def export(job: LoadedJob, start: int, stop: int, device: Device) -> list[Buffer]:
-    """Give grains up. If they cannot be pickled this raises, and they stay."""
+    """Pickle grains for a move, and drop them here. If they cannot be pickled this raises, and they stay."""
     grains = [(index, job.grains[index], index in job.unbuilt) for index in range(start, stop)]
     parts = payloads.Dump((device.kind, grains), payloads.Access.AS_THEY_ARE, device=device, snapshot=True).parts
     device.synchronize()
@@ -184,7 +184,7 @@ def export(job: LoadedJob, start: int, stop: int, device: Device) -> list[Buffer
 
 
 def adopt(job: LoadedJob, payload: Payload, device: Device) -> None:
-    """Take grains over. If this raises, they are rebuilt."""
+    """Load grains that another worker has exported. If this raises, they are rebuilt instead."""
     kind, grains = payloads.load(payload, device)
     device.synchronize()
     _check_landing([grain for _, grain, _ in grains], kind, device)

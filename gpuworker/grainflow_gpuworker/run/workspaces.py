@@ -1,4 +1,4 @@
-"""Gives the job whose turn it is its client's modules, files and broadcast values, and nobody else's."""
+"""Gives the running job its own client's modules, files and broadcast values, and hides those of other clients."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Workspaces:
         self._upload_folders.pop(job, None)
 
     def enter(self, job: LoadedJob) -> None:
-        """Call when no other job's code is running."""
+        """Install the job's modules and go to its folder. Call it when no other job's code is running."""
         if job is not self.job:
             self.job = job
             self._install(self.of(job))
@@ -100,12 +100,12 @@ class Workspaces:
             self._acting.job = None
 
     def forget(self, client: int | None = None) -> None:
-        """A client has gone, or with `None` they all have."""
+        """Forget the workspace of a client that has gone, or with `None` of every client."""
         for each in list(self._latest) if client is None else [client]:
             self._latest.pop(each, None)
 
     def leave(self) -> None:
-        """Call when idle, so that what was forgotten can be collected."""
+        """Uninstall the current workspace. Call it when idle, so that forgotten workspaces can be collected."""
         self.job = None
         self._install(None)
         self._fetcher.hang_up()
@@ -115,7 +115,7 @@ class Workspaces:
             workspace.shared.release()
 
     def copy_uploads(self, job: LoadedJob) -> None:
-        """Make a working folder, and go there. It holds copies, so that what a grain writes reaches no other client."""
+        """Make a working folder of the job's uploads, and go there. Writes to these copies reach no other client."""
         if not (uploads := job.spec.environment.uploads) or job in self._upload_folders:
             return
 

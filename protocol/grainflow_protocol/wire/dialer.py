@@ -41,7 +41,7 @@ def new_id() -> int:
 
 
 def numpy_version() -> str:
-    """Without importing it, or `importlib.metadata`: either takes longer than the rest of a worker's start."""
+    """Read NumPy's version from its source. Importing it or `importlib.metadata` would double a worker's start-up."""
     spec = importlib.util.find_spec("numpy")
     with contextlib.suppress(OSError):
         if spec is not None and spec.origin is not None:
@@ -52,12 +52,12 @@ def numpy_version() -> str:
 
 
 class _SilenceChanged(Exception):
-    """A socket's heartbeats are fixed as it connects, so it takes a new one to follow the broker's setting."""
+    """The broker has another silence limit. Heartbeats are fixed when a socket connects, so a new one is needed."""
 
 
 class Listener(Protocol):
     def on_welcome(self, welcome: Welcome) -> None:
-        """A new link is up. The broker knows nothing of what went before."""
+        """A new link is up. The broker knows nothing of what was sent on earlier links."""
 
     def on_message(self, message: Message, payload: Payload) -> None: ...
 
@@ -65,14 +65,14 @@ class Listener(Protocol):
         """The link is gone, with all that was queued on it. Another is being dialled."""
 
     def on_refused(self, error: GrainflowError) -> None:
-        """Dialling again will not help until someone mends the cause, though it goes on."""
+        """The broker cannot be used until someone fixes the cause. The dialer keeps trying all the same."""
 
 
 class Dialer:
     """Keeps one link up. Every attempt has a new socket, so that nothing stale is ever delivered.
 
     It never blocks for the broker. Call `serve` when a descriptor is readable, after sending, and every
-    so often while `is_up` is false. One thread at a time.
+    so often while `is_up` is false. Only one thread may use it at a time.
     """
 
     def __init__(
@@ -103,15 +103,16 @@ class Dialer:
         self._dial()
 
     def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
-        """Queue a message for the next `serve`. With no link it is dropped."""
+        """Queue a message for the next `serve`. If no link is up, the message is dropped."""
         if self.is_up:
             self.is_flushed = False
             self._link.send(message, payload)
 
     def serve(self, *, in_haste: bool = False) -> bool:
-        """Send and receive all that can be. Returns whether anything happened.
+        """Send and receive everything that needs no waiting. Returns whether anything happened.
 
-        `in_haste` may leave a hang-up for a later call. Its descriptor stays readable.
+        With `in_haste`, the check for a disconnection may be skipped. The monitor's descriptor then stays readable, so
+        a later call makes it.
         """
         if self._open is None:
             if self._context.closed or time.monotonic() < self._dial_at_s:
@@ -132,7 +133,7 @@ class Dialer:
         except ProtocolError as error:
             self._on_protocol_error(error)
             return True
-        except zmq.Again:  # libzmq has given this socket up, as it does after some failed handshakes
+        except zmq.Again:  # libzmq has abandoned this socket, as it does after some failed handshakes
             self._hung_up(_HANDSHAKE_FAILED)
             return True
         now_s = time.monotonic()
@@ -185,14 +186,14 @@ class Dialer:
             return
         self._handshake_failures += 1
         if self._handshake_failures >= _FAILURES_BEFORE_DIAGNOSIS:
-            # A broker may have come back since the handshake failed. It must be seen both before and after one.
+            # The broker may have restarted since the handshake failed, so two diagnoses in a row must agree.
             error, last = self._diagnose(), self._last_diagnosis
             self._last_diagnosis = str(error or "")
             if error is not None and str(error) == last:
                 self._refuse(error)
 
     def _try_other_family(self) -> None:
-        """libzmq tries one address of a name, so IPv4 and IPv6 take turns. A lookup here instead could block."""
+        """Alternate IPv4 and IPv6, since libzmq tries only one address of a name, and a lookup here could block."""
         self._ipv6 = not self._ipv6
         if self._ipv6:
             self.start_afresh()
@@ -201,7 +202,7 @@ class Dialer:
             self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
 
     def _on_protocol_error(self, error: ProtocolError) -> None:
-        """A fresh link usually cures it: the broker may only have heard late from an older link of ours."""
+        """Redial, and give up only if errors repeat: the broker may just have had a late frame from an older link."""
         now_s = time.monotonic()
         self._protocol_errors_s = [
             then_s for then_s in self._protocol_errors_s if now_s - then_s < _PROTOCOL_ERROR_WINDOW_S
@@ -243,7 +244,7 @@ class Dialer:
         socket = sockets.open_socket(self._context, zmq.DEALER, self.address, self.silence_s, self._ipv6)
         socket.reconnect_ivl = int(_FIRST_BACKOFF_S * 1000)
         socket.reconnect_ivl_max = int(_LONGEST_BACKOFF_S * 1000)
-        socket.connect_timeout = 3000  # or the kernel waits minutes on a host that was down
+        socket.connect_timeout = 3000  # otherwise the kernel waits minutes for a host that was down
         if self._keys is not None:
             socket.curve_serverkey = self._keys.broker_public
             socket.curve_publickey = self._keys.peer_public
@@ -257,13 +258,13 @@ class Dialer:
             raise ConnectError(f"cannot connect to {self.address}: {error.strerror}") from None
         self._open = socket, monitor
         self.descriptors = [socket.fileno(), monitor.fileno()]
-        self._watch_at_s = 0.0  # the monitor's descriptor signals nothing until it has been asked once
+        self._watch_at_s = 0.0  # the monitor's descriptor signals nothing until its events have been read once
         self._link = Link()
         self._hello.silence_s = self.silence_s
         self._link.send(self._hello)
 
     def _diagnose(self) -> GrainflowError | None:
-        """A wrong token looks like any listener that hangs up, such as a proxy whose broker is restarting."""
+        """Find out whether a hang-up means a wrong token. A proxy whose broker is restarting hangs up too."""
         mechanism = _security_mechanism(self.address)
         if mechanism == b"CURVE" and self._keys is not None:
             return AuthError(f"the broker at {self.address} has another token: {WHERE_TO_GET_IT}")
@@ -288,7 +289,7 @@ def _has_host_name(address: str) -> bool:
 
 
 def _security_mechanism(address: str) -> bytes:
-    """What a ZeroMQ listener announces in the clear (ZMTP 3, bytes 12 to 32 of its greeting)."""
+    """Return the mechanism that a ZeroMQ listener announces in the clear (ZMTP 3, bytes 12 to 32 of its greeting)."""
     if not address.startswith("tcp://"):
         return b""
     try:

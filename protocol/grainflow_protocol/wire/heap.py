@@ -9,17 +9,17 @@ from typing import Any
 from grainflow_protocol.wire import limits
 
 _HUGE_PAGE_BYTES = 2 * limits.MIB
-# As high as glibc would raise these itself, which it does only once a block that large has been freed.
+# These thresholds are as high as glibc would raise them itself, but only after it has freed a block that large.
 _MAPPED_BYTES = 32 * limits.MIB
 _KEPT_BYTES = 2 * _MAPPED_BYTES
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # glibc's numbers for `mallopt`
 
-# For a process that runs users' code: as `recycle`, but its threads keep their arenas and the user may overrule it.
+# The environment of a worker. It acts like `recycle`, but threads keep their arenas and the user may override it.
 RECYCLING = {"MALLOC_MMAP_THRESHOLD_": str(_MAPPED_BYTES), "MALLOC_TRIM_THRESHOLD_": str(_KEPT_BYTES)}
 
 
 def allocate(size: int) -> memoryview:
-    """Writable, aligned, and holding anything at all."""
+    """Return `size` bytes of writable, aligned memory, which may be uninitialised."""
     # NumPy does not clear what it allocates, and asks for huge pages. Where it is not loaded, arrays are rare.
     if (empty := getattr(sys.modules.get("numpy"), "empty", None)) is None:
         return memoryview(bytearray(size))
@@ -33,7 +33,7 @@ def allocate(size: int) -> memoryview:
 def recycle() -> None:
     """Have glibc keep what is freed for the next payload, until `release`. Call it before any thread starts."""
     if (mallopt := _from_libc("mallopt")) is not None:
-        mallopt(_ARENA_MAX, 1)  # `release` cannot shrink the others
+        mallopt(_ARENA_MAX, 1)  # `release` can shrink only the main arena
         mallopt(_MMAP_THRESHOLD, _MAPPED_BYTES)
         mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
 

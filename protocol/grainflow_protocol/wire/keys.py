@@ -39,7 +39,7 @@ def default_token_file() -> Path:
 
 
 def find_token(given: str | None = None, *, create: bool = False) -> str:
-    """The token from the first place that has one. With `create`, a missing default file is made."""
+    """Return `given`, or else the environment's token. With `create`, a missing default file is made."""
     if given is not None:
         if not isinstance(given, str):
             raise TypeError(f"token must be text, not {type(given).__name__}")
@@ -71,7 +71,7 @@ def _create(path: Path) -> None:
 
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Linked into place whole, so that two first starts agree and nobody reads half of it.
+        # The finished file is linked into place, so that racing processes agree and none reads half a token.
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
             draft.write(new_token() + "\n")
             draft.flush()
@@ -110,16 +110,16 @@ def _checked(text: str, source: str) -> str:
 
 @functools.lru_cache(maxsize=4)
 def derive_keys(token: str) -> Keys:
-    import hashlib  # here, since it loads OpenSSL, which an embedded cluster can do without
+    import hashlib  # imported late, since it loads OpenSSL, which an embedded cluster does not need
 
-    # Stretched, because a recorded handshake lets anyone test guesses offline.
+    # scrypt makes each guess slow, because a recorded handshake lets anyone test guesses offline.
     data = hashlib.scrypt(token.encode(errors="surrogatepass"), salt=b"grainflow", n=1 << 14, r=8, p=1, dklen=64)
     broker, peer = z85.encode(data[:32]), z85.encode(data[32:])
     return Keys(broker, zmq.curve_public(broker), peer, zmq.curve_public(peer))
 
 
 def keys_for(address: str, token: str | None = None, *, insecure: bool = False, create: bool = False) -> Keys | None:
-    """`None` where the link is not encrypted: a private ipc socket, or by explicit choice."""
+    """Return the keys for a link, or `None` if it is not encrypted: on a private ipc socket, or with `insecure`."""
     if insecure or address.startswith("ipc://"):
         return None
     return derive_keys(find_token(token, create=create))

@@ -5,7 +5,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 # Links
-CHUNK_BYTES = 1 * MIB  # only a whole frame counts as a sign of life, so a frame must be quick
+CHUNK_BYTES = 1 * MIB  # only a whole frame counts as a sign of life, so each must arrive quickly
 INLINE_PART_BYTES = 32 * KIB  # a smaller part travels in the header's frame
 FRAME_BYTES = 8 * MIB
 LINK_WINDOW_BYTES = 8 * MIB
@@ -23,19 +23,19 @@ WORKER_ITEM_BYTES = 1 * GIB  # of one job's items, kept by a worker between roun
 # Results
 RESULT_WINDOW_BYTES = 64 * MIB
 STREAM_WINDOW_BYTES = 16 * MIB
-STREAM_GRAIN_BYTES = 64  # charged for each result of a stream on top of its pickle: it becomes an object
+STREAM_GRAIN_BYTES = 64  # charged for each streamed result on top of its pickle, for the object that it becomes
 HELD_VALUE_BYTES = 1 * GIB  # of partial reductions on one worker
 
 # State
 MOVE_BYTES = 8 * MIB
 REPLAY_BYTES = 64 * MIB
 SNAPSHOT_BYTES = 2 * GIB
-GRACE_S = 600.0  # how long it is kept for a client that has gone silent
+GRACE_S = 600.0  # how long state is kept for a client that has gone silent
 
 # Sharing
-TURN_S = 10.0  # the longest that an exclusive job keeps others waiting, or they it
+TURN_S = 10.0  # the longest that an exclusive job keeps other jobs waiting, or waits for them
 IDLE_TURN_S = 0.5  # an exclusive job keeps its devices through a pause this long
-IDLE_MEMORY_S = 5.0  # and any job its declared memory
+IDLE_MEMORY_S = 5.0  # any job keeps its declared memory through a pause this long
 LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000.0
 LEAST_LIMIT = 0.001
 

@@ -32,14 +32,14 @@ from grainflow_protocol.wire.messages import (
 )
 
 MAGIC = b"grainflow"
-# The first frame each way. Its form never changes, so that any two versions can name their difference.
+# The first frame in each direction. Its form never changes, so that any two versions can report their mismatch.
 GREETING = MAGIC + PROTOCOL.to_bytes(2)
 
 Buffer = bytes | bytearray | memoryview
 
 
 class Pieces:
-    """A part that stays in the chunks it came in. The broker only passes it on, so it never joins them."""
+    """A part of a payload, kept as the chunks that it came in. The broker only forwards parts, and never joins them."""
 
     __slots__ = ("chunks", "size")
 
@@ -52,10 +52,10 @@ class Pieces:
 
 
 class ChunkHeader(bytes):
-    """A frame that only announces the next. Sent as one ZeroMQ message, the two wake their reader once."""
+    """A frame that announces a chunk. The two are sent as one ZeroMQ message, so that the reader wakes only once."""
 
 
-# Parts are `Buffer`s of single bytes; only in the broker can one be `Pieces`.
+# Each part is a `Buffer` whose items are single bytes. Only in the broker can a part be `Pieces`.
 Payload = Sequence[Any]
 NO_PAYLOAD: Payload = ()
 
@@ -80,7 +80,7 @@ def check_size(size: int) -> None:
 
 
 class _Outgoing:
-    """A channel whose first message is under way. The others wait behind it."""
+    """A channel that is sending one message's chunks. Its later messages wait until that has finished."""
 
     def __init__(self, message: JobMessage, chunks: Iterator[Buffer]) -> None:
         self.message = message
@@ -88,7 +88,7 @@ class _Outgoing:
         self.waiting: deque[tuple[JobMessage, Payload]] = deque()
 
     def is_called_off_by(self, message: JobMessage) -> bool:
-        """Whether it is the arguments of a round that has begun, and that this message stops."""
+        """Whether `message` stops the round whose arguments are being sent, with no `Submit` still waiting."""
         blob = self.message
         return (
             type(message) is Stop
@@ -107,7 +107,7 @@ class _Incoming:
         self._filled = 0
 
     def feed(self, chunk: Buffer) -> bool:
-        """Returns whether the payload is whole."""
+        """Add the next chunk. Returns whether the payload is now complete."""
         at = self._awaited[0]
         if type(part := self.parts[at]) is int:
             part = self.parts[at] = heap.allocate(part) if self._join else Pieces(part)
@@ -136,7 +136,7 @@ class Link:
 
         self._greeted = False
         self._incoming: dict[int, _Incoming] = {}
-        self.chunk_channel: int | None = None  # whose chunk the next frame is, if it is one
+        self.chunk_channel: int | None = None  # if the next frame is a chunk, the channel that it belongs to
         self._unacknowledged = 0
 
     @property
@@ -144,13 +144,13 @@ class Link:
         return not (self._frames or self._envelopes or self._outgoing)
 
     def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
-        """Queue a message. Large parts are not copied, so they must not change until they have gone."""
+        """Queue a message. Large parts are not copied, so they must not change until they have been sent."""
         if self._outgoing and isinstance(message, JobMessage) and message.job in self._outgoing:
             self._send_on_busy_channel(message, payload)
             return
         if not payload:
             self._envelopes.append((message, payload))
-            # These two can be long, and a frame has a limit.
+            # `Printed` and `Open` can be long, so they end the frame early to keep it under its size limit.
             if (
                 len(self._envelopes) >= 1024
                 or type(message) is Printed
@@ -182,12 +182,12 @@ class Link:
             return
         del self._outgoing[message.job]
         self.send(Abort(message.job))
-        self.send(message)  # first, so that the batches behind it never run without their arguments
+        self.send(message)  # goes first, so that the waiting batches never run without their arguments
         for waiting in () if type(message) is Close else outgoing.waiting:
             self.send(*waiting)
 
     def take_frames(self) -> list[Buffer]:
-        """Everything that may go on the wire now, in order."""
+        """Take every frame that may be sent now, in order."""
         while self._outgoing and self._credit > 0:
             self._send_chunk()
         if self._envelopes:
@@ -196,7 +196,7 @@ class Link:
         return frames
 
     def _send_chunk(self) -> None:
-        # Taken from the front and put at the back, so that channels take turns.
+        # The first channel sends one chunk and moves to the back, so that channels take turns.
         channel = next(iter(self._outgoing))
         outgoing = self._outgoing.pop(channel)
         chunk = outgoing.chunks.popleft()
@@ -218,7 +218,7 @@ class Link:
         self._envelope_bytes = 0
 
     def receive(self, frame: Buffer) -> list[tuple[Message, Payload]]:
-        """The messages that this frame completes. After an error the link must be dropped."""
+        """Return the messages that this frame completes. If it raises, the link must be dropped."""
         if self.chunk_channel is not None:
             return self._receive_chunk(self.chunk_channel, frame)
         if not self._greeted:

@@ -1,7 +1,8 @@
 """Lets the threads that wait for a link serve it themselves.
 
-Handing every message to an I/O thread costs two wake-ups, and beside a busy grain 5 ms for the GIL. So
-whoever holds the lock uses the socket. A keeper thread steps in only when nobody has for a while.
+Handing every message to an I/O thread would cost two wake-ups, and beside a busy grain 5 ms for the GIL. So whichever
+thread holds the lock uses the socket. Of the waiting threads, one (the leader) sleeps on the socket, and the others
+(the followers) wait for it. A background thread serves the link only when no other thread has for a while.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class _Sleeper:
         self._wait = sockets.watcher(descriptors if inside < 0 else [inside, *descriptors])
 
     def sleep(self, lock: threading.Lock, descriptors: Sequence[int], timeout_s: float) -> list[tuple[int, int]]:
-        """Returns the descriptors that are readable, each with its events."""
+        """Sleep with `lock` released. Returns the descriptors that are readable, each with its events."""
         if descriptors is not self._descriptors:
             self._watch(descriptors)
         self.is_asleep = True
@@ -64,16 +65,16 @@ class _Sleeper:
     def close(self) -> None:
         self._inside.close()
         self._outside.close()
-        self._watch(())  # a late caller sleeps on nothing
+        self._watch(())  # a thread that sleeps after this must not poll closed descriptors
 
 
 class Pump:
     """Hold `lock` for every call, and for every use of the dialer or of what its listener touches."""
 
     def __init__(self, dialer: Dialer, on_tick: Callable[[], bool], on_fault: Callable[[BaseException], None]) -> None:
-        """`on_keeper` runs at each of the keeper's ticks, and says whether work is under way.
+        """`on_tick` runs at each tick of the background thread, and returns whether work is under way.
 
-        `on_fault` gets whatever that or serving the link raises: a message may have been lost with it.
+        `on_fault` gets any exception from `on_tick` or from serving the link. A message may have been lost with it.
         """
         self.lock = threading.Lock()
         self.background_tick_s = BACKGROUND_TICK_S
@@ -81,7 +82,7 @@ class Pump:
         self._dialer = dialer
         self._on_tick = on_tick
         self._on_fault = on_fault
-        self._followers: dict[threading.Condition, Callable[[], bool]] = {}  # with what each waits for
+        self._followers: dict[threading.Condition, Callable[[], bool]] = {}  # each with what it waits for
         self._leader = _Sleeper()
         self._background = _Sleeper()
         self._is_idling = False
@@ -91,12 +92,12 @@ class Pump:
         self._thread = threading.Thread(target=self._run_background, name="grainflow-background", daemon=True)
 
     def start(self) -> int | None:
-        """Returns the id of the keeper's thread."""
+        """Start the background thread, and return its id."""
         self._thread.start()
         return self._thread.ident
 
     def serve(self, *, will_return: bool = True, in_haste: bool = False) -> bool:
-        """Serve the link once. `will_return` tells the keeper that it need not."""
+        """Serve the link once. `will_return` promises another call soon, so the background thread need not serve."""
         self._was_served |= will_return
         try:
             happened = self._dialer.serve(in_haste=in_haste)
@@ -106,11 +107,11 @@ class Pump:
         if happened:
             self.announce()
             if not self._dialer.is_up:
-                self._background.wake()  # its descriptors may be gone
+                self._background.wake()  # it may be sleeping on descriptors that have been closed
         return happened
 
     def has_input(self) -> bool:
-        """Whether to `serve`. This alone needs no lock, and it tells the keeper that the caller will ask again soon."""
+        """Whether the link needs a `serve`. Only this method needs no lock. It promises another call soon."""
         self._was_served = True
         return bool(sockets.watcher(self._dialer.descriptors)(0))
 
@@ -137,11 +138,11 @@ class Pump:
 
     @property
     def is_watched(self) -> bool:
-        """Whether a waiting thread will serve the link as soon as there is news."""
+        """Whether a waiting thread will serve the link as soon as a message arrives."""
         return self._leader.is_asleep
 
     def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
-        """Other threads call `is_ready` too, so that news for one waiter does not wake them all."""
+        """Wait until `is_ready()` or the timeout. Other threads call `is_ready` too, to wake only those it suits."""
         until_s = time.monotonic() + timeout_s
         try:
             while not is_ready() and (left_s := until_s - time.monotonic()) > 0:
@@ -151,12 +152,12 @@ class Pump:
                     self.wait(left_s)
         finally:
             if self._followers and not self._leader.is_asleep:
-                next(iter(self._followers)).notify()  # one of them must take over
+                next(iter(self._followers)).notify()  # a follower must become the leader
 
     def wait(self, timeout_s: float = _IDLE_TICK_S) -> None:
         """Return when something may have changed. One thread watches the link, and the rest wait for it."""
         dialer = self._dialer
-        # Serving always ends by rearming the descriptor, so with nothing to send there is no need to look first.
+        # Serving always ends by rearming the descriptor, so with nothing to send it is safe to sleep at once.
         if not (dialer.is_up and dialer.is_flushed) and self.serve():
             return
         timeout_s = min(timeout_s, _IDLE_TICK_S if dialer.is_up else BACKGROUND_TICK_S)
@@ -175,18 +176,18 @@ class Pump:
         self._leader.wake()
 
     def rouse_keeper(self) -> None:
-        """Work has begun that may leave the link unattended."""
+        """Make the background thread tick quickly, since work has begun that may leave the link unserved."""
         self._has_work = True
         if self._is_idling:
             self._background.wake()
 
     def hand_over(self) -> None:
-        """The caller will be away for long, so the keeper should watch the link from now on."""
+        """Have the background thread serve the link from now on, since the caller will be away for long."""
         self._was_served = False
         self._background.wake()
 
     def close(self, linger_s: float = 0.0) -> None:
-        """Call without the lock."""
+        """Close the link and stop the background thread. Call it without the lock."""
         with self.lock:
             self._closed = True
             self._background.wake()
@@ -216,7 +217,7 @@ class Pump:
                     self.serve(will_return=False)
                 if self._has_work:
                     self._has_work, active_s = False, time.monotonic()
-                # It stays alert for a while after work, so that the next call need not wake it.
+                # The thread keeps ticking quickly for a while after work, so that the next call need not wake it.
                 fast_s = _FAST_TICKS_BESIDE_LEADER_S if self._leader.is_asleep else _FAST_TICKS_S
                 self._is_idling = self._dialer.is_up and time.monotonic() - active_s > fast_s
                 tick_s = _IDLE_TICK_S if self._is_idling else self.background_tick_s

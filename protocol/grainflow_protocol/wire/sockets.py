@@ -20,7 +20,7 @@ EVENTS = int(zmq.EVENTS)
 READABLE = int(zmq.POLLIN)
 NO_WAIT = int(zmq.DONTWAIT)
 MORE_NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT)
-COPIED_BYTES = 64 * limits.KIB  # a smaller frame is cheaper to copy than to lend to libzmq
+COPIED_BYTES = 64 * limits.KIB  # a smaller frame is cheaper to copy than to send zero-copy
 
 Socket = zmq.Socket[bytes]
 # The calls beneath pyzmq's Python wrappers, for the hot path.
@@ -33,10 +33,10 @@ def open_socket(context: zmq.Context[Socket], kind: int, address: str, silence_s
     """A socket to bind or connect to `address`. A host name gives its IPv4 address, or with `ipv6` its IPv6 one."""
     socket = context.socket(kind)
     socket.linger = 0
-    # Credit is the bound. A full receive queue would also stop heartbeats, and then abort libzmq.
+    # Credit bounds the queues instead. A full receive queue would also stop heartbeats, and then abort libzmq.
     socket.sndhwm = socket.rcvhwm = 0
     socket.maxmsgsize = limits.FRAME_BYTES
-    # libzmq sends these without the GIL, so a busy grain is never taken for a dead one.
+    # libzmq sends heartbeats without the GIL, so a worker with a busy grain is never taken for dead.
     socket.heartbeat_ivl = max(1, int(silence_s * 200))
     socket.heartbeat_timeout = max(1, int(silence_s * 800))
     socket.handshake_ivl = int(max(silence_s, SILENCE_S) * 1000)
@@ -45,36 +45,36 @@ def open_socket(context: zmq.Context[Socket], kind: int, address: str, silence_s
 
 
 def is_readable(socket: Socket) -> bool:
-    """Also rearms the socket's descriptor, which signals edges. Ask after every send and receive."""
+    """Whether a message waits. This rearms the edge-triggered descriptor, so call it after every send and receive."""
     return bool(get(socket, EVENTS) & READABLE)
 
 
 def watcher(descriptors: Iterable[int]) -> Callable[[int], list[tuple[Any, int]]]:
-    """A function that waits some milliseconds for any to be readable, and returns those with their events."""
+    """Return a function that waits up to some milliseconds, and gives the readable descriptors with their events."""
     if not hasattr(select, "poll"):  # Windows
         return functools.partial(zmq.zmq_poll, [(descriptor, READABLE) for descriptor in descriptors])
-    poller = select.poll()  # libzmq's would make two system calls for each wait
+    poller = select.poll()  # libzmq's poller would make two system calls for each wait
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLIN)
     return poller.poll
 
 
 def open_monitor(socket: Socket, events: int) -> Socket:
-    # Our own name, since pyzmq's is made of the descriptor, which a new socket may reuse too soon.
+    # The address is random. pyzmq's default holds the descriptor's number, which a new socket may reuse too soon.
     monitor = socket.get_monitor_socket(events, f"inproc://monitor-{os.urandom(8).hex()}")
     monitor.linger = 0
     return monitor
 
 
 def monitor_events(monitor: Socket) -> Iterator[tuple[int, int]]:
-    """(event, value) for all that is waiting."""
+    """Yield (event, value) for each event that is waiting."""
     while is_readable(monitor):
         event, value = struct.unpack("=HI", monitor.recv_multipart()[0])
         yield event, value
 
 
 def close(socket: Socket, monitor: Socket) -> None:
-    # In this order: libzmq's I/O thread blocks on a monitor that nobody reads.
+    # The monitor is disabled first, since libzmq's I/O thread blocks on a monitor that is not being read.
     socket.disable_monitor()
     monitor.close()
     socket.close()

@@ -66,7 +66,7 @@ class Spans:
             self.count -= self._paint(start, stop, 0)
 
     def take(self, spans: list[Span]) -> int | None:
-        """Remove the ranges and say how many integers they hold. If one is empty or not all here, change nothing."""
+        """Remove the ranges, and return their total size. If one is empty or not all here, remove none: `None`."""
         edges, before = self._edges, self.count
         for taken, (start, stop) in enumerate(spans):
             at = bisect_right(edges, start)
@@ -100,7 +100,7 @@ class Spans:
         return list(zip(cuts[skip::2], cuts[skip + 1 :: 2], strict=False))
 
     def _paint(self, start: int, stop: int, inside: int) -> int:
-        """Put the range in or out. Returns how many integers changed."""
+        """Add the range if `inside` is 1, or remove it if 0. Returns how many integers changed."""
         changed = 0
         for low, high in self._pieces(start, stop, 1 - inside):
             changed += high - low

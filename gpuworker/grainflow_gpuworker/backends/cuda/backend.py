@@ -35,7 +35,7 @@ class _Thread(threading.local):
 
 class CudaBackend(Backend):
     kind = "cuda"
-    # One each for the copy in, the kernels and the copy out, and one that runs Python meanwhile.
+    # One lane each for the upload, the kernels and the download, and one that runs Python meanwhile.
     default_lanes = 4
 
     def __init__(self, name: str, memory: int = 0) -> None:
@@ -52,12 +52,12 @@ class CudaBackend(Backend):
         self.memory = min(properties["totalGlobalMem"], pool.get_limit() or sys.maxsize)
         if 0 < memory < self.memory:
             self.memory = memory
-            pool.set_limit(size=memory)  # or its cache would starve the processes that share the card
+            pool.set_limit(size=memory)  # otherwise the pool's cache would starve other processes on the card
         self._max_held_bytes = min(MAX_HELD_BYTES, self.memory // 16)
         self._torch = Torch(self.memory / properties["totalGlobalMem"])
 
     def watch_for_torch(self) -> None:
-        """So that a grain or a `setup` that imports PyTorch has it on the lane's stream from the next line."""
+        """Put PyTorch on the lane's stream as soon as a grain or a `setup` imports it."""
         self._torch.watch_for_import(lambda: self._thread.lane and self.lane())
 
     @property
@@ -79,8 +79,8 @@ class CudaBackend(Backend):
                 _allow_calls_during_captures()
             # A blocking stream is ordered with stream 0, where Numba and many extensions launch.
             lane = CudaLane(cupy.cuda.Stream(non_blocking=False), self._max_held_bytes, self._torch)
-            lane.follow(cupy.cuda.get_current_stream())  # what this thread enqueued before it had a lane
-            # Not `use()`: the end of any `with stream:`, even one inside CuPy, would undo that.
+            lane.follow(cupy.cuda.get_current_stream())  # wait for this thread's earlier work
+            # The stream is entered, since the end of any `with stream:`, even inside CuPy, would undo a `use()`.
             lane.stream.__enter__()
             self._thread.lane = lane
         lane.admit_torch()
@@ -118,7 +118,7 @@ class CudaBackend(Backend):
         return CudaStore(self.memory, _as_array, self._fill_buffer)
 
     def _fill_buffer(self, target: Any, source: Any) -> None:
-        """The lane does not keep `target`: its swapper orders its reuse, and must be able to free it."""
+        """Copy into a buffer. The lane must not hold `target`, since the swapper orders its reuse and may free it."""
         lane = self.lane()
         if isinstance(source, cupy.ndarray):
             lane.make_room()
@@ -157,7 +157,7 @@ class CudaBackend(Backend):
         return CudaGenerator(key, self)
 
     def diagnose(self, error: BaseException) -> Fault:
-        # A fault surfaces under any type, in any later call. Only a sticky one fails two waits in a row.
+        # A fault can surface as any exception, in any later call. Only a sticky fault fails two waits in a row.
         if not (self._can_wait() or self._can_wait()):
             return Fault.FATAL
         return Fault.OUT_OF_MEMORY if _is_out_of_memory(error) or self._torch.is_out_of_memory(error) else Fault.NONE
@@ -179,7 +179,7 @@ class CudaBackend(Backend):
 
 
 class LocalCudaBackend(CudaBackend):
-    """For the user's own process: it works on whichever stream is current, and its copies wait."""
+    """The back end for the user's own process. It works on whichever stream is current, and its copies block."""
 
     def lane(self) -> CudaLane:
         return CudaLane(self.stream, self._max_held_bytes)
@@ -223,13 +223,13 @@ def _allow_calls_during_captures() -> None:
 def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, cupy.cuda.runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError):
         return bool(error.status == STATUS_OUT_OF_MEMORY)
-    # cuBLAS, cuFFT and their kin each have a type and a number of their own, but agree on the word.
+    # cuBLAS, cuFFT and the other libraries each have their own type and code, but all say "_ALLOC".
     from_library = type(error).__module__.startswith("cupy") and "_ALLOC" in str(error).partition(":")[0]
     return from_library or isinstance(error, cupy.cuda.memory.OutOfMemoryError | DeviceFull)
 
 
 def _run_a_kernel() -> None:
-    """Needs the driver, NVRTC, a writable kernel cache and, for float16, the toolkit's headers."""
+    """Check that the driver, NVRTC, a writable kernel cache and, through float16, the toolkit's headers are there."""
     values = cupy.asarray(np.array([1, 2], np.float16))
     if (doubled := (values + values).get().tolist()) != [2, 4]:
         raise ArithmeticError(f"doubling [1, 2] gave {doubled}")

@@ -13,9 +13,9 @@ from grainflow_gpuworker.backends.base import Lane
 from grainflow_gpuworker.backends.cuda.torch import Torch
 
 STATUS_NOT_READY = 600
-CAPTURE_STATUSES = range(900, 909)  # a CUDA graph is being captured, which says nothing of the device's health
+CAPTURE_STATUSES = range(900, 909)  # errors of CUDA graph capture, which do not mean that the device is broken
 
-# A lane keeps both ends of each copy alive. At either limit it waits, so that it can let them go.
+# A lane keeps the source and target of each copy alive. At either limit it waits, so that it can release them.
 MAX_HELD_BYTES = 128 << 20
 MAX_HELD_COPIES = 1024
 
@@ -27,7 +27,7 @@ class _QueuedWork:
         self.spare_events = spare_events
         self.started = cupy.cuda.Event()
         self.finished = cupy.cuda.Event(block=True)  # any other kind of wait spins a core
-        self.copies: list[tuple[Any, Any]] = []  # the events before and after each
+        self.copies: list[tuple[Any, Any]] = []  # the events before and after each copy
         self.copy_ms = 0.0
         self.held: list[object] = []
         self.held_bytes = 0
@@ -86,10 +86,10 @@ class CudaLane(Lane):
     def is_idle(self) -> bool:
         runtime = cupy.cuda.runtime
         try:
-            runtime.streamIsCapturing(0)  # it fails while any lane captures a graph, which a query would break
+            runtime.streamIsCapturing(0)  # this fails while any lane captures a graph, which a query would break
         except runtime.CUDARuntimeError as error:
             return error.status not in CAPTURE_STATUSES
-        # A fault counts as idle, so that whoever polls goes on to meet it. `Stream.done` would stay false.
+        # A faulted stream counts as idle, so that the caller goes on and meets the fault. `Stream.done` stays false.
         return all(runtime.streamQuery(stream) != STATUS_NOT_READY for stream in (self.stream.ptr, 0))
 
     def end_capture(self) -> None:
@@ -98,7 +98,7 @@ class CudaLane(Lane):
             cupy.cuda.runtime.streamEndCapture(self.stream.ptr)
 
     def follow(self, stream: Any) -> None:
-        """Put this lane behind all that `stream` has enqueued so far."""
+        """Make this lane's later work wait for all that `stream` has enqueued so far."""
         self._follow_pointer(stream.ptr)
 
     def _follow_pointer(self, stream: int) -> None:
@@ -108,12 +108,12 @@ class CudaLane(Lane):
             self.stream.wait_event(self._other_stream_end)
 
     def admit_torch(self) -> None:
-        """Another lane may have imported PyTorch since this lane's grain began."""
+        """Put PyTorch on this lane's stream, if another lane has imported it since this lane's grain began."""
         if not self._has_torch:
             self._claim_torch()
 
     def _claim_torch(self) -> None:
-        """PyTorch has a current stream of its own for each thread."""
+        """Make this lane's stream the current one in PyTorch, which keeps its own for each thread."""
         if self._torch is not None and self._torch.cuda is not None:
             self._follow_pointer(self._torch.use_stream(self.stream.ptr))
             self._has_torch = True
@@ -123,13 +123,13 @@ class CudaLane(Lane):
             self.wait()
 
     def hold(self, size: int, *arrays: object) -> None:
-        """Keep `arrays` until the next wait: the pools hand a dropped block out again at once."""
+        """Keep `arrays` alive until the next wait, since the memory pools reuse a dropped block at once."""
         self._work.held.append(arrays)
         self._work.held_bytes += size
 
     def copy(self, enqueue: Any, host: Any, *device_arrays: object) -> None:
         """Time `enqueue(host address, size, stream)`, which is a copy in either direction."""
-        # The lane's stream, unless the grain is inside `with its_own_stream:` and expects order there.
+        # The current stream is the lane's, unless the grain has entered its own and expects the copy to run there.
         stream = cupy.cuda.get_current_stream()
         self.hold(host.nbytes, host, *device_arrays)
         spare = self._work.spare_events

@@ -1,4 +1,4 @@
-"""An NCCL communicator whose calls go on the lane, and that cannot outlast a failure."""
+"""An NCCL communicator that enqueues its calls on the lane, and is aborted when the gang fails."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class GangStatus(Protocol):
     def await_end(self, timeout_s: float) -> bool: ...
 
     def suspect(self, error: BaseException) -> None:
-        """Fail the gang, unless a better cause comes soon."""
+        """Fail the gang with `error`, unless a more informative cause is reported soon."""
 
 
 class Nccl:
-    """A dead peer leaves NCCL's kernels waiting for ever, and the lane behind them. So a thread watches, and aborts."""
+    """A communicator with a thread that aborts it on failure, since NCCL's kernels wait for a dead peer for ever."""
 
     def __init__(self, lane: Callable[[], CudaLane]) -> None:
-        """Raises `DeviceError` without the library."""
+        """Raises `DeviceError` if NCCL is not installed."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             from cupy.cuda import nccl
@@ -58,7 +58,7 @@ class Nccl:
         started: Future[Any] = Future()
         arguments = size, rank, shared_id, started
         threading.Thread(target=self._watch, args=arguments, name="grainflow-nccl", daemon=True).start()
-        for _ in range(int(START_S / WATCH_S)):  # NCCL waits for every rank with no limit, and with nothing to abort
+        for _ in range(int(START_S / WATCH_S)):  # NCCL's own start has no time limit, and cannot be aborted
             if wait([started], WATCH_S).done:
                 self._communicator = started.result()
                 return
@@ -96,7 +96,7 @@ class Nccl:
 
     def can_reduce(self, dtype: Any, op: str) -> bool:
         if dtype.kind == "f" and op in ("min", "max"):
-            return False  # NCCL does not promise to keep a NaN, as NumPy does
+            return False  # unlike NumPy, NCCL does not promise to keep a NaN
         return dtype.str[1:] in _TYPES or (op == "sum" and dtype.str[1:] in _HALVES)
 
     def allreduce(self, array: Any, op: str) -> Any:

@@ -15,14 +15,14 @@ STATUS_OUT_OF_MEMORY = 2  # the same number in the runtime and the driver
 
 
 class _PinnedArrays:
-    """CuPy's pool rounds up to powers of two and has no limit, so this counts what it really takes."""
+    """A pool of pinned memory that counts what it really takes, since CuPy's rounds sizes up and has no limit."""
 
     def __init__(self) -> None:
         self._pool = cupy.cuda.PinnedMemoryPool(self._pin)
         self._pinned_bytes = 0  # changes only under the pool's lock
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any = "C") -> Any:
-        """Past the limit the array is pageable: a copy is still right, but may block its thread."""
+        """Return a pinned array or, past the limit, a pageable one. Its copies are still right, but may block."""
         try:
             block = self._pool.malloc(max(PAGE_BYTES, math.prod(shape) * dtype.itemsize))
         except MemoryError:
@@ -53,5 +53,5 @@ class _PinnedArrays:
         self._pinned_bytes -= size
 
 
-# One for the life of the process: a pool that is collected frees its blocks under the arrays that use them.
+# One pool lives as long as the process. If it were collected, it would free blocks that arrays still use.
 pinned = _PinnedArrays()

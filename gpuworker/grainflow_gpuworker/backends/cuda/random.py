@@ -19,18 +19,18 @@ from grainflow_gpuworker.backends import cpu_random, load_generator
 from grainflow_protocol.errors import DeviceError
 from grainflow_protocol.grain import Device
 
-# Element i of a draw comes from state i mod this, so changing it changes every stream. CuPy's default
-# depends on the card. It must be a multiple of 256, as CuPy's kernels do not bound their last block.
+# Element i of a draw comes from state i modulo this number, so changing it changes every stream. CuPy's default depends
+# on the card. It must be a multiple of 256, as CuPy's kernels do not bound their last block.
 PHILOX_STATES = 128 * 256
 PHILOX_STATE_BYTES = 64
 PHILOX_FIRST_UNIFORM = 0x6627E8D5 / 2**32  # the published answer for a key and a counter of zero
-# Below this the host shuffles in less time than a sort on the device takes to launch and wait for.
+# Below this size, the host shuffles in less time than it takes to launch a sort on the device and wait for it.
 MIN_DEVICE_PERMUTATION = 1 << 14
 MAX_DEVICE_TRIALS = 2**31 - 1  # CuPy's binomial kernel reads `n` as a C int
 
 
 class _WideSeed(np.random.SeedSequence):
-    """CuPy asks for one 32-bit word, with which a million grains would share about a hundred streams."""
+    """Gives CuPy a 64-bit seed. With the 32 bits that it asks for, about 100 in a million grains would collide."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
@@ -41,7 +41,7 @@ class _WideSeed(np.random.SeedSequence):
 
 @functools.cache
 def _check_random_kernels() -> None:
-    """CuPy never checks the launches of its precompiled kernels, so one that fails would give rubbish."""
+    """Check a known draw. CuPy ignores a failed launch of its precompiled kernels, and would return rubbish."""
     states = cupy.random.Philox4x3210(_WideSeed(bytes(32)), size=256)
     if not math.isclose(float(cupy.random.Generator(states).random(1)[0]), PHILOX_FIRST_UNIFORM, abs_tol=1e-6):
         raise DeviceError(
@@ -73,7 +73,7 @@ class CudaGenerator:
 
     @property
     def nbytes(self) -> int:
-        """The size of its state on the device, by which the move of a grain that keeps it is priced."""
+        """The size of the generator's state on the device, which counts in the cost of moving a grain that keeps it."""
         return 0 if self._built is None else PHILOX_STATES * PHILOX_STATE_BYTES
 
     def spawn(self, n_children: int) -> list[CudaGenerator]:
@@ -225,10 +225,10 @@ class CudaGenerator:
         cupy.copyto(out, values, casting="safe")
         return out
 
-    # Between the two sides
+    # Moving values between the host and the device
 
     def _parameters(self, method: str, size: Any, *given: Any) -> tuple[Any, ...]:
-        """The shape of the draw, then each parameter as CuPy takes it: a float, or float64 on the device."""
+        """Return the draw's shape, then each parameter as CuPy takes it: a float, or float64 on the device."""
         common = np.broadcast_shapes(*map(np.shape, given))
         shape = common if size is None else _shape(size)
         if common and np.broadcast_shapes(common, shape) != shape:
@@ -264,7 +264,7 @@ def _shape(size: Any, out: Any = None) -> tuple[int, ...]:
 
 
 def _fits_device(value: Any) -> bool:
-    """Strings and objects stay on the host."""
+    """Whether `value` can go on the device. Strings and objects cannot."""
     return isinstance(value, cupy.ndarray) or np.asarray(value).dtype.kind in "biufc"
 
 

@@ -1,4 +1,4 @@
-"""Device arrays to and from other ranks, a chunk at a time through pinned memory."""
+"""Copies device arrays to and from the host for a gang's messages, a chunk at a time through pinned memory."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class CudaStaging(Staging):
             while under_way:
                 yield self._await_first(under_way)
         finally:
-            if under_way:  # the pool would hand these out again under their copies
+            if under_way:  # wait, or the pool would reuse these blocks while copies still write to them
                 with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
                     under_way[-1][2].synchronize()
 

@@ -1,4 +1,4 @@
-"""Buffers on a GPU. All their memory is taken and copied on one stream of its own.
+"""Buffers on a GPU. All their memory is allocated and copied on one dedicated stream.
 
 CuPy's pool gives a freed block only to the stream that took it. So a block may be dropped as soon as its copy out is
 enqueued: the next buffer's copy in comes later on that stream, and handing it back to the driver waits for the device.
@@ -17,7 +17,7 @@ import numpy as np
 from grainflow_gpuworker.backends.cuda.pinned import STATUS_OUT_OF_MEMORY
 from grainflow_gpuworker.memory.store import Fence, Store
 
-_DRIVER_PART = 64  # one part in this many of the card is left to the driver, for kernels and library handles
+_DRIVER_PART = 64  # 1/64 of the card is left to the driver, for kernels and library handles
 
 
 class _StreamFence(Fence):
@@ -79,13 +79,13 @@ class CudaStore(Store):
             was.use()
 
     def on_host(self, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
-        """Not from a pool, which would round it up to a power of two."""
+        """Allocate pinned memory directly, since a pool would round the size up to a power of two."""
         try:
             memory = cupy.cuda.PinnedMemory(max(math.prod(shape) * dtype.itemsize, 1))
         except cupy.cuda.runtime.CUDARuntimeError as error:
             if error.status != STATUS_OUT_OF_MEMORY:
                 raise
-            return np.empty(shape, dtype, order)  # its copies are still right, but block
+            return np.empty(shape, dtype, order)  # copies of a pageable array are still right, but they block
         return np.ndarray(shape, dtype, cupy.cuda.PinnedMemoryPointer(memory, 0), order=order)
 
     def fill(self, array: Any, source: Any) -> Any:

@@ -1,4 +1,4 @@
-"""PyTorch beside CuPy on one GPU. Nothing here imports it: that is left to the user's code."""
+"""Makes PyTorch share a GPU with CuPy. Nothing here imports PyTorch: that is left to the user's code."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from grainflow_protocol.imports import after_import
 
-# PyTorch has a type for its own allocator's failure. CUDA's and its libraries' are plain RuntimeErrors.
+# PyTorch has an exception type for its own allocator. Allocation failures in CUDA's libraries are RuntimeErrors.
 _SHORTAGES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED", "CUFFT_ALLOC_FAILED")
 
 
@@ -45,11 +45,11 @@ class Torch:
                     module.cuda.set_per_process_memory_fraction(self._memory_fraction)
                 self._cuda = module.cuda
         except (AttributeError, RuntimeError):
-            pass  # another module of that name, or a failure that the user's first call will meet too
+            pass  # it is another module of that name, or the user's first call will meet the same failure
         self._module = module
 
     def use_stream(self, pointer: int) -> int:
-        """Make a stream the calling thread's current one. Returns the one that was."""
+        """Make a stream PyTorch's current one on the calling thread. Returns the previous one."""
         was = self.current_stream()
         if was != pointer:
             self._cuda.set_stream(self._cuda.ExternalStream(pointer))
