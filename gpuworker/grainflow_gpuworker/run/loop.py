@@ -263,6 +263,7 @@ class Worker:
             self._report_loading_at_s = math.inf
             self._dialer.send(m.Loading(self._fair_share.loading.handle, has_ended=False))
         if self._fair_share.running:
+            self._backend.lane()  # without a lane, this thread's CUDA calls could break a grain's graph capture
             if self._is_gpu and self._fair_share.running[-1].batch.job.lanes == 1:
                 self._stall_meter.sample(self._fair_share.running[-1], now_s)
             self._reporter.watch(now_s)
