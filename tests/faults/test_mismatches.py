@@ -53,3 +53,9 @@ def test_another_protocol_is_named_at_the_client_and_the_worker(tcp):
     assert host.wait(60) == 1
     assert "protocol 999" in host.log.read_text()
     assert "Traceback" not in host.log.read_text()
+
+
+def test_a_cpu_worker_runs_on_a_system_without_per_thread_cpu_clocks(tcp):
+    tcp.start_broker()
+    tcp.start_worker("w", **tcp.patched("import time; del time.pthread_getcpuclockid"))
+    assert tcp.client().map(abs, [-1], wait=20) == [1]

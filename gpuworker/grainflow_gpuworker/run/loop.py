@@ -57,7 +57,7 @@ class Worker:
         self._is_gpu = backend.kind != "cpu"
         self._fair_share = FairShare(is_gpu=self._is_gpu)
         self._result_thread: ResultThread | None = None
-        self._stall_meter = StallMeter()
+        self._stall_meter = StallMeter() if self._is_gpu else None
         self._wants_to_leave = False
         self._leave_by_s = settings.leave_by_s
         self._orphans: dict[LoadedJob, float] = {}  # jobs still in a grain, and when their link was lost
@@ -264,7 +264,7 @@ class Worker:
             self._dialer.send(m.Loading(self._fair_share.loading.handle, has_ended=False))
         if self._fair_share.running:
             self._backend.lane()  # without a lane, this thread's CUDA calls could break a grain's graph capture
-            if self._is_gpu and self._fair_share.running[-1].batch.job.lanes == 1:
+            if self._stall_meter is not None and self._fair_share.running[-1].batch.job.lanes == 1:
                 self._stall_meter.sample(self._fair_share.running[-1], now_s)
             self._reporter.watch(now_s)
             if self._lane_count > 1:
