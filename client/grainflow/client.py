@@ -81,7 +81,7 @@ class Client:
     def _stream(self, fn: Any, items: Any, options: Options, *, ordered: bool) -> Generator[Any, None, None]:
         loader = Loader(self._connection, prepare("stream", fn, items, None, options))
         stream = self._read(StreamCall(loader, ordered=ordered))
-        next(stream)  # into its `try`, so that even one that is never read cancels its job
+        next(stream)  # enters the generator's `try`, so that an unread stream still cancels its job
         return stream
 
     def _read(self, call: StreamCall) -> Generator[Any, None, None]:

@@ -147,7 +147,7 @@ class Ending:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         functions = stage.functions()
-        # The job is shown by the one, and its speeds are remembered by the other.
+        # The job is displayed under its name, and its speeds are remembered under its digest.
         self.__name__ = " | ".join(["flow", *map(pickling.name_of, functions)])
         self.__qualname__ = " ".join([type(self).__name__, *map(pickling.digest, functions)])
 

@@ -113,7 +113,7 @@ class Job(BaseJob):
 
 class BaseHandle:
     def __init__(self, job: BaseJob, call: ListCall | ReduceCall) -> None:
-        self._job = job  # keeps it open
+        self._job = job  # this reference keeps it open
         self._call = call
         self._lock = threading.Lock()
         self._round: Round | None = None

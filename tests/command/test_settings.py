@@ -116,7 +116,7 @@ def token_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\n  {} \r\n\r\n", "{}\r\n\x1a", "\u200b{}\xa0"])
+@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\n  {} \r\n\r\n", "{}\r\n\x1a", "{}\u200b\xa0"])
 def test_a_token_file_as_editors_save_it(token_file, encoding, form):
     token_file.write_bytes(form.format(TOKEN).encode(encoding))
     assert find_token() == TOKEN

@@ -5,9 +5,9 @@ import pytest
 import grainflow as gf
 from clusters import eventually, in_background
 
-OTHER_PYTHON = "from grainflow_protocol import dialer; dialer.PYTHON = '3.99'"
-OTHER_NUMPY = "from grainflow_protocol import dialer; dialer.numpy_version = lambda: '99.0.0'"
-OTHER_PROTOCOL = "from grainflow_protocol import messages; messages.PROTOCOL = 999"
+OTHER_PYTHON = "from grainflow_protocol.wire import dialer; dialer.PYTHON = '3.99'"
+OTHER_NUMPY = "from grainflow_protocol.wire import dialer; dialer.numpy_version = lambda: '99.0.0'"
+OTHER_PROTOCOL = "from grainflow_protocol.wire import messages; messages.PROTOCOL = 999"
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ class EverywhereCall(Call):
                 del self._calls[name]
                 if call.error is None:
                     self._results[name] = call.outcome()[0]
-                elif not isinstance(call.round.error, NoWorkers):  # or it has left
+                elif not isinstance(call.round.error, NoWorkers):  # otherwise the worker has left
                     self._error = call.error
                     self.cancel()
                     return True

@@ -124,7 +124,7 @@ class ReduceCall(RoundCall):
             "wait": self.loader.options.get("wait"),
         }
         if (needs := self.loader.options.get("needs")) is not None:
-            options["needs"] = dataclasses.replace(needs, memory=0)  # the job itself still holds that
+            options["needs"] = dataclasses.replace(needs, memory=0)  # the open job still holds that memory
         self._merge = ListCall(Loader(self.connection, prepare("whole", program.Merge.run, [merge], None, options)))
 
     def _end_merge(self, merge: ListCall) -> None:

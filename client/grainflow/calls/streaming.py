@@ -30,7 +30,7 @@ class StreamCall(RoundCall):
     def _take(self, arrival: Arrival) -> None:
         chunks = sorted(results.chunks_of(arrival, self.ledger.spec), key=lambda chunk: chunk[0])
         for start, chunk in chunks:
-            # Its last chunk brings the credit back. The pickle is no longer needed.
+            # Reading the arrival's last chunk returns its credit. The pickle is no longer needed.
             receipt = arrival._replace(payload=()) if start == chunks[-1][0] else None
             if self.is_ordered:
                 self._early[start] = chunk, receipt

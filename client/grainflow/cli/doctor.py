@@ -107,7 +107,7 @@ def _check_cluster(address: str | None, insecure: bool) -> Iterator[Finding]:
         yield Finding("skip", "login", "needs the token and the broker")
         return
     try:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # `insecure`, said above
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # `insecure` was reported above
             client = Client(address, insecure=insecure, connect_timeout=BROKER_TIMEOUT_S)
         with client:
             workers = client.workers()

@@ -71,7 +71,7 @@ class _Watch:
 
 def run(address: str, insecure: bool, interval_s: float) -> None:
     session = Session(address, None, TIMEOUT_S, insecure)
-    logging.getLogger("grainflow").setLevel(logging.ERROR)  # the screen says it
+    logging.getLogger("grainflow").setLevel(logging.ERROR)  # the screen shows the error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
     console = Console(markup=False, highlight=False, emoji=False)
     try:

@@ -83,7 +83,7 @@ def overview(status: Status, address: str, width: int, height: int | None = None
     workers, jobs = status.workers, status.jobs + status.ended[:_ENDED_SHOWN]
     notes = [f"{w.name} is set aside: {w.note}" for w in workers if w.note]
     notes += [f"{job.name} is waiting: {job.note}" for job in status.jobs if job.note]
-    has_gpus = any(worker.kind == "cuda" for worker in workers)
+    has_gpus = any(worker.kind != "cpu" for worker in workers)
     columns = _WORKER + [_GANG] * any(w.gang for w in workers) + [_LABELS] * any(w.labels for w in workers)
     is_split = has_gpus and sum(_widths(columns + _GPU, workers)) - _GAP > width
     job_rows = worker_rows = None
@@ -98,7 +98,7 @@ def overview(status: Status, address: str, width: int, height: int | None = None
         parts.append(Text(f"No workers. Start one with: grainflow worker {address}"))
     else:
         parts.append(_table(columns + _GPU * (has_gpus and not is_split), workers[:worker_rows], width))
-    if is_split and (gpus := [worker for worker in workers[:worker_rows] if worker.kind == "cuda"]):
+    if is_split and (gpus := [worker for worker in workers[:worker_rows] if worker.kind != "cpu"]):
         parts += ["", _table(_WORKER[:1] + _GPU, gpus, width)]
     parts += _more(workers[worker_rows:] if worker_rows else [], "workers")
     parts += ["", _table(_JOB, jobs[:job_rows], width) if jobs else "No jobs."]

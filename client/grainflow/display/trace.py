@@ -15,7 +15,7 @@ from grainflow_protocol import trace
 from grainflow_protocol.wire.messages import RoundSpec
 
 Event = dict[str, Any]
-_Report = tuple[float, RoundSpec, list[trace.TraceEvent]]  # when the broker had it, and what it told of
+_Report = tuple[float, RoundSpec, list[trace.TraceEvent]]  # when the broker received a report, and the report's events
 
 _DRIFT = 1e-4  # seconds per second by which two hosts' clocks may part
 _JOB = 1  # the process that shows the rounds

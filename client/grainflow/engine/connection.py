@@ -48,7 +48,7 @@ class Connection:
     def __init__(self, address: str, keys: Keys | None, timeout_s: float, reconnect_s: float) -> None:
         self.address = address
         self.is_closed = False
-        self.has_blocking_callers = True  # they serve the link as they wait; async ones leave it to the keeper
+        self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
         self._warnings = PendingWarnings()
         self._outage = Outage(address, timeout_s, reconnect_s, self.warn)
@@ -63,10 +63,10 @@ class Connection:
         hello = m.Hello("client", new_id(), PYTHON, numpy_version())
         self.asset_store = AssetStore(hello.id, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address, keys, hello, self)
-        self.pump = Pump(self._dialer, self._keep, self._on_fault)
-        self._keeper: int | None = None
-        self._keeper = self.pump.start()
-        self._inside = {self._keeper}  # the threads that would wait for themselves
+        self.pump = Pump(self._dialer, self._tick, self._on_fault)
+        self._background_thread: int | None = None
+        self._background_thread = self.pump.start()
+        self._inside = {self._background_thread}  # these threads may not use the client, or they would deadlock
 
     def _check_thread(self) -> int:
         if os.getpid() != self._pid:
@@ -85,9 +85,9 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         try:
             if not self._dialer.is_flushed:
-                self.pump.serve(will_return=self.has_blocking_callers, in_haste=True)
+                self.pump.serve(will_return=self.has_blocking_callers, skip_monitor=True)
             if self._ledgers or self.statuses:
-                self.pump.rouse_keeper()
+                self.pump.wake_background()
         finally:
             self._inside.discard(threading.get_ident())
             self.pump.lock.release()
@@ -122,7 +122,7 @@ class Connection:
     def warn(self, text: str, level: int = logging.WARNING) -> None:
         """Log it once the lock is free."""
         self._warnings.add(text, level)
-        if threading.get_ident() == self._keeper:
+        if threading.get_ident() == self._background_thread:
             self.start_thread(self._warnings.log_all, "grainflow-warnings")
 
     def open(self, ledger: Ledger, wait_s: float | None, journal: _Closable | None) -> None:
@@ -172,7 +172,7 @@ class Connection:
         self.pump.close()
         for journal in journals:
             journal.close()
-        self._inside.discard(self._keeper)  # a new thread may get its id
+        self._inside.discard(self._background_thread)  # a new thread may get its id
 
     def _forget(self, ledger: Ledger) -> None:
         self._ledgers.pop(ledger.id, None)
@@ -186,7 +186,7 @@ class Connection:
 
     def _on_fault(self, error: BaseException) -> None:
         """Such as no memory for a result. What was on its way is lost, so every call must hear of it."""
-        self._dialer.start_afresh()
+        self._dialer.reconnect()
         failure = GrainflowError(f"the client failed while serving its link to the broker: {error!r}")
         self._fail_all(failure, error)
 
@@ -204,7 +204,7 @@ class Connection:
             self.statuses[request] = answer or copied()
         self.pump.announce()
 
-    def _keep(self) -> bool:
+    def _tick(self) -> bool:
         now_s = time.monotonic()
         # Time that this process spent frozen or asleep is not held against anyone.
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
@@ -221,7 +221,7 @@ class Connection:
         for ledger in active:
             ledger.release_credit()
             self._time_wait(ledger, elapsed_s, now_s)
-        # While a caller watches the link, the keeper is needed only for the timers above.
+        # While a caller watches the link, the background thread is needed only for the timers above.
         return is_expecting and (not self.pump.is_watched or any(ledger.waiting for ledger in active))
 
     def _time_wait(self, ledger: Ledger, elapsed_s: float, now_s: float) -> None:

@@ -42,7 +42,7 @@ class Submission(NamedTuple):
     options: Options
     reduce: Reduce | None
     checkpoint: Checkpoint | None = None
-    unfinished_blocks: tuple[Block, ...] = ()  # that an iterator gave while it was read as far as its checkpoint
+    unfinished_blocks: tuple[Block, ...] = ()  # items that were read from an iterator to reach its checkpoint
 
 
 class Loader:

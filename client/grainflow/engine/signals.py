@@ -41,7 +41,7 @@ class SignalGuard:
                 _set_handler(number, self._note)
         except ValueError:  # a subinterpreter has no signals
             self._handlers.clear()
-        except BaseException:  # from a handler that was not yet held
+        except BaseException:  # raised by a handler that had not yet been replaced
             self.release()
             raise
 

@@ -183,7 +183,7 @@ class CallQueue:
 
     def _is_ready(self, stream: _Stream) -> bool:
         if not self._waiting:
-            self._is_listening = True  # before the queue is looked at again, so that no call slips between
+            self._is_listening = True  # this comes before the queue is read again, so that no call is missed
         is_ending = self._is_aborted or (self.is_shut and self._is_idle())
         return is_ending or stream.is_ready() or (self._census is not None and self._census.is_ready())
 

@@ -48,7 +48,7 @@ class SharedArrays:
         if value.nbytes < limits.MIB or value.dtype.hasobject:
             return value
         key = id(value)
-        if self._seen.get(key) is not value:  # one that only one call uses is not worth a place in the hosts' caches
+        if self._seen.get(key) is not value:  # a value that only one call uses is not worth caching on the hosts
             self._seen[key] = value
             self._stand_ins.pop(key, None)
             return value

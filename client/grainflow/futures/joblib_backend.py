@@ -58,7 +58,7 @@ class GrainflowBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
         lanes = Executor(self._session(), self._options).lanes
-        return max(lanes + 1 + (n_jobs or -1), 2)  # told of one, joblib would run everything in this process
+        return max(lanes + 1 + (n_jobs or -1), 2)  # with a count of one, joblib would run everything in this process
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel

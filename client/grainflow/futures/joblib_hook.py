@@ -19,7 +19,7 @@ def install() -> None:
 
 
 def _register(joblib: Any) -> None:
-    if hasattr(joblib, "register_parallel_backend"):  # or it is a user's own file of that name
+    if hasattr(joblib, "register_parallel_backend"):  # otherwise the module is a user's own file of that name
         joblib.register_parallel_backend("grainflow", _make_backend)
 
 

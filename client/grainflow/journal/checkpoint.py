@@ -64,7 +64,7 @@ class Checkpoint:
         self.is_recording = True
         self.snapshot_number = 0
         self.kept_bytes = 0  # since the round's records were last replaced
-        self._queued_bytes = self._written_bytes = 0  # the writer's thread alone changes the second
+        self._queued_bytes = self._written_bytes = 0  # only the writer's thread changes the second of these
         self._fingerprints = Fingerprinter()
         self._read: tuple[int, bytes] | None = None  # how many items an iterator has given, and their digest
         self._noted_step = -1
@@ -79,7 +79,7 @@ class Checkpoint:
             self.close()
             raise
         if self._last_step < 0:
-            self._facts = {}  # there is no work to protect, so any job may have it
+            self._facts = {}  # the journal holds no work yet, so any job may take it
 
     @property
     def error(self) -> CheckpointError | None:

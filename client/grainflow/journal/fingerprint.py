@@ -58,7 +58,7 @@ def _is_users(module_name: str | None) -> bool:
 
 class Fingerprinter:
     def __init__(self) -> None:
-        self.classes: dict[str, type] = {}  # the user's own that were met, by name
+        self.classes: dict[str, type] = {}  # the user's classes that have been seen, by name
         self._known: dict[int, tuple[bytes, Any]] = {}  # by id, with the object so that its id is not reused
         self._code: dict[int, tuple[bytes, Any]] = {}
 
@@ -119,7 +119,7 @@ class Fingerprinter:
             return self._of_all("enum", (kind, value.name, value.value))
         if kind in (staticmethod, classmethod, functools._lru_cache_wrapper):
             return self._of(value.__wrapped__)
-        if isinstance(value, Broadcast):  # whose digest is of a pickle
+        if isinstance(value, Broadcast):  # its own digest is of a pickle, which is not stable
             return self._of_all("broadcast", [value.value])
         if kind is property:
             return self._of_all("property", (value.fget, value.fset))

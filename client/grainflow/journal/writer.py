@@ -23,7 +23,7 @@ class Writer:
     """Actions run in order. A commit comes between two of them, never inside one."""
 
     def __init__(self, path: str, before_commit: Action) -> None:
-        self.error: CheckpointError | None = None  # after which nothing more is written
+        self.error: CheckpointError | None = None  # once this is set, nothing more is written
         self._path = path
         self._before_commit = before_commit
         # A SimpleQueue, since the garbage collector may close the journal from inside another `put`.

@@ -46,7 +46,7 @@ class Ledger:
         self.timelines = Timelines() if spec.rounds else None
         self.waiting: tuple[str, float] | None = None  # for what, and since when
         self.wait_reason = m.WaitReason.WORKERS
-        self.remedy = ""  # for a lack of workers, where the usual one does not suit
+        self.remedy = ""  # replaces the usual advice for a lack of workers
         self.output: deque[m.Printed] = deque(maxlen=1024)
         self.requests: deque[Request] = deque()
         self.wanted_items: Span | None = None  # of an iterator, which only its caller's thread may read
@@ -60,7 +60,7 @@ class Ledger:
         self._program = program
         self._tolerated = tolerated
         self._serial = self._number = 0
-        self._is_known = False  # to the broker, on this link
+        self._is_known = False  # the broker has been told of the job on this link
         self._is_restoring = False  # the first round waits for what the journal has of it
         self._was_pulled = False
         self._epoch = 0  # counts the links
@@ -143,7 +143,7 @@ class Ledger:
             self._renumber(self.rounds[0])  # workers that still have the job were told to stop the old serial
             self._submit(self.rounds[0], now_s)
         elif was_known and self.spec.state is not m.State.NONE and not self.is_closed:
-            self._open()  # before its grace period ends
+            self._open()  # claims the state that the broker has kept, before its grace period ends
 
     def lose_link(self, now_s: float) -> None:
         """A gang's program is never offered, so only one that was pulled may have begun."""

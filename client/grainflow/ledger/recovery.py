@@ -21,7 +21,7 @@ class Recovery:
         self.warn: Callable[[str], None] = lambda text: None
         self._journal = journal
         self._spec = spec
-        self._warning = ""  # given only if the job goes on
+        self._warning = ""  # this warning is given only if the job runs another round
 
     @property
     def is_journal_behind(self) -> bool:

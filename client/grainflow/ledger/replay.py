@@ -12,7 +12,7 @@ from grainflow_protocol.wire.messages import RoundEnd
 from grainflow_protocol.wire.spans import Blocks, Span, Spans
 
 _ENTRY_BYTES = 256
-_WORK_PER_SNAPSHOT = 60  # times what a snapshot takes
+_WORK_PER_SNAPSHOT = 60  # a snapshot is due once the rounds have taken this many times its cost
 _LEAST_WORK_S = 1.0
 _UNNOTICED_S = 0.05
 # To price the first snapshot. Later ones are priced by the last.

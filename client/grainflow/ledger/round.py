@@ -42,7 +42,7 @@ class RoundLedger:
         self.failures = 0
         self.started_s = self.ended_s = 0.0
         self.is_over = False
-        # At most one of these says how it ended.
+        # At most one of these is set, and says how the round ended.
         self.end: m.RoundEnd | None = None
         self.failure: Arrival | None = None
         self.error: BaseException | None = None

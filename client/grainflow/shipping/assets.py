@@ -73,7 +73,7 @@ class AssetStore:
                 with contextlib.suppress(OSError):
                     folder = os.getcwdb()
                 if all(os.path.abspath(name) == path and os.path.exists(path) for name, (path, _) in uploads.items()):
-                    uploads = {}  # they are where grains will look
+                    uploads = {}  # the files are already where grains will look
             uploaded = {name: _read_upload(PurePath(name).name, *source) for name, source in uploads.items()}
             environment = JobEnvironment(
                 self._client,

@@ -77,7 +77,7 @@ def captured(code: Any) -> Iterator[tuple[str, Any]]:
         yield from code.keywords.items()
         yield from ((f"argument {number}", value) for number, value in enumerate(code.args))
         yield from captured(code.func)
-    elif not any("__reduce__" in vars(base) for base in type(code).__mro__[:-1]):  # or it has said why
+    elif not any("__reduce__" in vars(base) for base in type(code).__mro__[:-1]):  # else it has warned
         inside = getattr(code, "__dict__", {})
         yield from ((name, value) for name, value in inside.items() if name not in ("__dict__", "__weakref__"))
 

@@ -132,7 +132,7 @@ class Worker:
                 self._wants_to_leave, self._leave_by_s = True, None
                 self._write_status(launch.OUT_OF_TIME)
                 continue
-            pump.rouse_keeper()
+            pump.wake_background()
             if not fair_share.running:
                 self._backend.state = batch.job.state
             if batch.job is not self._workspaces.job:
@@ -147,7 +147,7 @@ class Worker:
             if self._lane_count > 1:
                 pump.announce()
             if batch.job.program is None or not self._dialer.is_flushed or batch.has_started:
-                pump.serve(in_haste=True)
+                pump.serve(skip_monitor=True)
             del batch
 
     def _poll_link(self) -> None:
@@ -204,11 +204,10 @@ class Worker:
         if slice.await_device is None:
             self._report_slice(slice, runner, lane)
         else:
+            # The slice's kernels may still fault, so its grains stay on the progress page as suspects.
             progress = self._page.lane(RESULT_THREAD)
-            progress[JOB + 1 :], progress[JOB] = (
-                runner.progress[JOB + 1 :],
-                batch.job.handle,
-            )  # The slice's kernels may still fault, so its grains stay on the progress page as suspects.
+            progress[JOB + 1 :] = runner.progress[JOB + 1 :]
+            progress[JOB] = batch.job.handle
             self._result_thread = self._result_thread or ResultThread(self._finish_slices)
             self._result_thread.give(slice)
         runner.mark_idle()
@@ -235,7 +234,7 @@ class Worker:
                     runner.mark_idle()
                     del slice
                     self._inbox.confirm_closed()
-                    self._pump.serve(in_haste=True)
+                    self._pump.serve(skip_monitor=True)
                     self._pump.announce()
                     thread.release()
         except BaseException as error:

@@ -103,7 +103,7 @@ class Rank:
             self._raise_if_ended()
             self._credit -= len(frame) + limits.RELAY_FRAME_BYTES
             self._send(m.Relayed(self.handle, dest), [frame])
-            self._pump.serve(will_return=False, in_haste=True)
+            self._pump.serve(will_return=False, skip_monitor=True)
 
     def receive(self, message: m.JobMessage, payload: Payload) -> None:
         if isinstance(message, m.Relayed) and self._endpoint is not None:

@@ -108,11 +108,11 @@ class Dialer:
             self.is_flushed = False
             self._link.send(message, payload)
 
-    def serve(self, *, in_haste: bool = False) -> bool:
+    def serve(self, *, skip_monitor: bool = False) -> bool:
         """Send and receive everything that needs no waiting. Returns whether anything happened.
 
-        With `in_haste`, the check for a disconnection may be skipped. The monitor's descriptor then stays readable, so
-        a later call makes it.
+        With `skip_monitor`, the check for a disconnection may be skipped. The monitor's descriptor then stays readable,
+        so a later call makes it.
         """
         if self._open is None:
             if self._context.closed or time.monotonic() < self._dial_at_s:
@@ -124,7 +124,7 @@ class Dialer:
         try:
             happened = self._exchange(socket)
         except _SilenceChanged:
-            self.start_afresh()
+            self.reconnect()
             self.serve()
             return True
         except VersionMismatch as error:
@@ -137,7 +137,7 @@ class Dialer:
             self._hung_up(_HANDSHAKE_FAILED)
             return True
         now_s = time.monotonic()
-        if in_haste and now_s < self._watch_at_s:
+        if skip_monitor and now_s < self._watch_at_s:
             return happened
         self._watch_at_s = now_s + _WATCH_S
         if sockets.is_readable(monitor):
@@ -181,7 +181,7 @@ class Dialer:
                 self._try_other_family()
             return
         self._ipv6, self._backoff_s = False, _FIRST_BACKOFF_S
-        self.start_afresh(0.0 if self.is_up else _REDIAL_S)
+        self.reconnect(0.0 if self.is_up else _REDIAL_S)
         if not events & _HANDSHAKE_FAILED:
             return
         self._handshake_failures += 1
@@ -196,9 +196,9 @@ class Dialer:
         """Alternate IPv4 and IPv6, since libzmq tries only one address of a name, and a lookup here could block."""
         self._ipv6 = not self._ipv6
         if self._ipv6:
-            self.start_afresh()
+            self.reconnect()
         else:
-            self.start_afresh(self._backoff_s)
+            self.reconnect(self._backoff_s)
             self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
 
     def _on_protocol_error(self, error: ProtocolError) -> None:
@@ -209,17 +209,17 @@ class Dialer:
         ]
         self._protocol_errors_s.append(now_s)
         if len(self._protocol_errors_s) < _PROTOCOL_ERRORS_BEFORE_REFUSAL:
-            self.start_afresh(_REDIAL_S)
+            self.reconnect(_REDIAL_S)
         else:
             self._protocol_errors_s.clear()
             self._refuse(error)
 
     def _refuse(self, error: GrainflowError) -> None:
         self._handshake_failures, self._last_diagnosis = 0, ""
-        self.start_afresh(1.0)
+        self.reconnect(1.0)
         self._listener.on_refused(error)
 
-    def start_afresh(self, after_s: float = 0.0) -> None:
+    def reconnect(self, after_s: float = 0.0) -> None:
         self._close_socket()
         self._dial_at_s = time.monotonic() + after_s
         if self.is_up:

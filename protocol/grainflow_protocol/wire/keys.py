@@ -84,9 +84,7 @@ def _create(path: Path) -> None:
 def _read(path: Path, source: str) -> str:
     try:
         data = path.read_bytes()
-        # Windows tools write UTF-16, as PowerShell's `>` does, and not always with a byte order mark. It is then
-        # detected by the first character, so a zero-width space that was pasted before the token is skipped.
-        text = data.decode(json.detect_encoding(data.removeprefix(b"\x0b\x20").removeprefix(b"\x20\x0b")))
+        text = data.decode(json.detect_encoding(data))  # PowerShell's `>` writes UTF-16
     except PermissionError:
         raise AuthError(
             f"cannot read {source}: permission denied. A container runs as another user, "

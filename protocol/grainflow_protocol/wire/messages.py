@@ -194,7 +194,7 @@ class JobSpec(Struct, array_like=True, frozen=True):
     name: Name = ""
     function: Name = ""  # a digest of its code, under which speeds are remembered
     seed: Annotated[bytes, Meta(min_length=8, max_length=8)] = bytes(8)
-    in_order: bool = False  # deal by index, not by shares
+    in_order: bool = False  # grains are sent by index, not by shares
     paced: bool = False  # credit comes back as the user reads, not as results arrive
     rounds: bool = False  # stays loaded until closed
     state: State = State.NONE

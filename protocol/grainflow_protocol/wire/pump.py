@@ -96,11 +96,11 @@ class Pump:
         self._thread.start()
         return self._thread.ident
 
-    def serve(self, *, will_return: bool = True, in_haste: bool = False) -> bool:
+    def serve(self, *, will_return: bool = True, skip_monitor: bool = False) -> bool:
         """Serve the link once. `will_return` promises another call soon, so the background thread need not serve."""
         self._was_served |= will_return
         try:
-            happened = self._dialer.serve(in_haste=in_haste)
+            happened = self._dialer.serve(skip_monitor=skip_monitor)
         except BaseException as error:
             self._on_fault(error)
             happened = True
@@ -169,13 +169,13 @@ class Pump:
         finally:
             if self._followers:
                 self._wake_followers()
-        self.serve(in_haste=len(ready) == 1 and ready[0][0] in dialer.descriptors[:1])
+        self.serve(skip_monitor=len(ready) == 1 and ready[0][0] in dialer.descriptors[:1])
 
     def interrupt(self) -> None:
         """End a `wait` early. For signal handlers, which cannot take the lock."""
         self._leader.wake()
 
-    def rouse_keeper(self) -> None:
+    def wake_background(self) -> None:
         """Make the background thread tick quickly, since work has begun that may leave the link unserved."""
         self._has_work = True
         if self._is_idling:
