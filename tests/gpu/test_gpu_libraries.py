@@ -111,6 +111,7 @@ def test_pytorch_running_out_of_memory_fails_that_grain_alone(gpu):
 
 
 def with_numba(item):
+    vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs this name, which NumPy 2.5 has dropped
     from numba import cuda
 
     @cuda.jit
