@@ -95,7 +95,7 @@ def use_checkout(wheels, site):
     paths = [str(path) for path in (*SOURCES, site)]
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
-    needed = {"zmq": "pyzmq", "msgspec": "msgspec", "tblib": "tblib"}
+    needed = {"zmq": "pyzmq", "msgspec": "msgspec", "tblib": "tblib", "psutil": "psutil"}
     if missing := [package for module, package in needed.items() if importlib.util.find_spec(module) is None]:
         sys.exit(f"The report needs {', '.join(missing)}: install them, or give their wheels with --wheels")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -18,6 +19,8 @@ from grainflow import options
 from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
 from grainflow_protocol.settings import IPC_PATH_BYTES, variable
+
+_SUPERVISOR_STOPPED = "the embedded supervisor has stopped; its message, if any, is on standard error"
 
 
 class LocalCluster:
@@ -52,6 +55,7 @@ class LocalCluster:
                 arguments = self.address, device, str(theirs.fileno()), parent
                 processes.append(_start("grainflow_gpuworker.main", *arguments, keep=(theirs.fileno(),)))
             self._broker = processes[0]
+            self._why_no_workers = functools.partial(_say_if_stopped, processes[1])
             self._ask("auto" if workers is None else str(workers))
         except BaseException:
             self.close()
@@ -87,7 +91,7 @@ class LocalCluster:
             answer = self._answers.readline().strip()
         self._unanswered -= 1
         if not answer:
-            raise GrainflowError("the embedded supervisor has stopped; its message, if any, is on standard error")
+            raise GrainflowError(_SUPERVISOR_STOPPED)
         return answer
 
     def close(self) -> None:
@@ -102,6 +106,10 @@ class LocalCluster:
 
     def __repr__(self) -> str:
         return f"<grainflow.LocalCluster {self.address}{'' if self._stop.alive else ' (closed)'}>"
+
+
+def _say_if_stopped(supervisor: subprocess.Popen[bytes]) -> str:
+    return "" if supervisor.poll() is None else _SUPERVISOR_STOPPED
 
 
 def _socket_path() -> str:

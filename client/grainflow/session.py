@@ -44,6 +44,8 @@ class Session:
         self.connection = Connection(
             endpoint, keys.keys_for(endpoint, token, insecure=insecure), timeout_s, reconnect_s
         )
+        if self.cluster is not None:
+            self.connection.why_no_workers = self.cluster._why_no_workers
         self._embedded = embedded
         self._finalizer = weakref.finalize(self, _close_dropped, self.connection, embedded)
         self._finalizer.atexit = False  # the embedded cluster stops by itself, and the broker sees the link drop

@@ -12,6 +12,7 @@ import sys
 from msgspec.structs import replace
 
 from grainflow_gpuworker.gang import addresses
+from grainflow_gpuworker.host import echo
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_gpuworker.host.supervisor import Supervisor
@@ -40,10 +41,11 @@ def run(
     _check_gang_settings(gang_listen, gang_advertise, len(slots))
     slots = [replace(slot, gang_listen=gang_listen, gang_advertise=gang_advertise) for slot in slots]
     name = plain_text(name or socket.gethostname())
-    supervisor = Supervisor(address, keys, lanes, lifetime_s, cache_bytes, labels)
-    for number, slot in enumerate(slots):
-        supervisor.add(slot, name if len(slots) == 1 else f"{name}-{number}")
-    supervisor.run()
+    with echo.through_pipes():
+        supervisor = Supervisor(address, keys, lanes, lifetime_s, cache_bytes, labels)
+        for number, slot in enumerate(slots):
+            supervisor.add(slot, name if len(slots) == 1 else f"{name}-{number}")
+        supervisor.run()
 
 
 def _check_gang_settings(listen: str, advertise: str | None, workers: int) -> None:

@@ -5,4 +5,4 @@ private ones too: `arrays`, `broadcast`, `classes`, `comm`, `current`, `errors`,
 `payloads`, `program`, `records`, `tensors` and `values`.
 """
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

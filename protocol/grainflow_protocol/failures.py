@@ -74,17 +74,21 @@ def pack(error: BaseException, device: Device) -> list[Buffer]:
     return payloads.dump([_record(each, device, place) for each in errors])  # the list grows as it is read
 
 
+def summary(error: BaseException) -> str:
+    """The exception's type and message, as a traceback ends."""
+    kind = type(error)
+    module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    return f"{module}{kind.__qualname__}: {_text(str, error)}".removesuffix(": ")
+
+
 def _record(error: BaseException, device: Device, place: Callable[[BaseException], int]) -> _Record:
     kind = type(error)
-    name = (
-        kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
-    )
     group = (error.message, list(map(place, error.exceptions))) if isinstance(error, BaseExceptionGroup) else None
     pickles_itself = group is None and any(
         {"__reduce__", "__reduce_ex__"} & vars(base).keys() for base in kind.__mro__ if base.__module__ != "builtins"
     )
     return _Record(
-        summary=f"{name}: {_text(str, error)}".removesuffix(": "),
+        summary=summary(error),
         kind=_piece(kind, device),
         whole=_piece(error, device) if pickles_itself else None,
         args=[] if group else [_piece(value, device) for value in error.args],

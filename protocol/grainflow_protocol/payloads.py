@@ -15,7 +15,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -35,6 +35,12 @@ class Access(enum.Enum):
 
 class Referenced:
     """An object that is pickled as a reference. Every payload that mentions it keeps it alive."""
+
+
+class Unloadable(NamedTuple):
+    """Stands in a list of items or results for one that could not be loaded. `partial_loads` makes these."""
+
+    error: Exception
 
 
 class _Parts(list[Buffer]):

@@ -34,9 +34,20 @@ class BrokenHistory(NamedTuple):
     seen: list[tuple[int, int]]
     reason: str
 
-    def check(self, index: int) -> None:
+    def for_grain(self, index: int) -> list[Any]:
         if any(start <= index < stop for start, stop in self.seen):
             raise WorkerLost(self.reason)
+        return []
+
+
+class InterruptedHistory(NamedTuple):
+    """Rounds whose last was cancelled. Only the grains whose results had arrived take that last step again."""
+
+    rounds: list[Any]
+    stepped: list[tuple[int, int]]
+
+    def for_grain(self, index: int) -> list[Any]:
+        return self.rounds if any(start <= index < stop for start, stop in self.stepped) else self.rounds[:-1]
 
 
 def in_place(reduce: Reduce) -> Reduce:

@@ -288,7 +288,7 @@ def test_what_cannot_be_loaded_says_where(client):
     bad = LoadsBadly()
     with pytest.raises(gf.PickleError, match=r"result of grain 0, from worker local-\d, cannot be loaded here"):
         client.map(lambda _: LoadsBadly(), [0])
-    with pytest.raises(ValueError, match="loading the job's items"):
+    with pytest.raises(ValueError, match="loading the grain's item"):
         client.map(same, [bad])
     with pytest.raises(ValueError, match="loading the job's function"):
         client.map(lambda _: bad, [0])

@@ -41,9 +41,13 @@ class Walk:
 
     def release(self, share):
         if share.queue:
-            first = self.draw.randrange(*share.queue[-1])
-            ways = self.table.release, self.table.release_first, lambda share: self.table.release_last(share, first)
-            self.draw.choice(ways)(share)
+            match self.draw.randrange(3):
+                case 0:
+                    self.table.release(share)
+                case 1:
+                    self.table.release_first(share, self.part_of([share.queue[0]])[1])
+                case 2:
+                    self.table.release_last(share, self.draw.randrange(*share.queue[-1]))
 
     def group(self, share):
         self.table.drop_delivered(share)

@@ -10,8 +10,6 @@ import pytest
 
 import grainflow as gf
 from clusters import TcpCluster, eventually, in_background
-from grainflow_broker.core.state.failures import Quarantine
-from grainflow_protocol.wire.messages import JobSpec
 from logbook import Logbook, Tally, squares
 
 
@@ -153,12 +151,3 @@ def test_a_death_uses_up_no_retry(shared, book):
         return tries
 
     assert shared.map(grain, [0], retries=1) == [3]
-
-
-def test_a_set_aside_ends_after_five_minutes():
-    quarantine, job = Quarantine(), JobSpec("work", "digest")
-    for _ in range(3):
-        quarantine.failed("bad", "exited with status 3")
-        quarantine.passed_elsewhere("bad", job, now_s=0)
-    assert not quarantine.expire(299) and quarantine.excludes("bad", job)
-    assert quarantine.expire(300) and not quarantine.excludes("bad", job)

@@ -29,6 +29,7 @@ class Client:
         self.is_done = False
         self.pump = self.asset_store = self
         self.ledgers = {}
+        self.warnings = []
         self.dialer = Dialer(world, m.Hello("client", world.new_id(), "3"), self, latency_s)
         self._script = script(self)
         self._awaited = None
@@ -46,6 +47,7 @@ class Client:
             rounds=rounds,
             reduces=reduces,
             indexed=source is range,
+            has_setup=bool(work.setup_s or work.setup_on),
             **spec,
         )
         reduce = (join if spec.reproducible else mix) if reduces else None
@@ -113,7 +115,9 @@ class Client:
             self.world.after(0.2, self._wake)  # by then the first workers have joined
 
     def on_message(self, message, payload):
-        if (ledger := self.ledgers.get(getattr(message, "job", None))) is not None:
+        if isinstance(message, m.Warn):
+            self.warnings.append(message.text)
+        elif (ledger := self.ledgers.get(getattr(message, "job", None))) is not None:
             ledger.receive(message, payload, self.world.now_s)
 
     def on_lost(self):

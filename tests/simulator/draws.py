@@ -35,6 +35,7 @@ def run_with_faults(seed, *, faults=True):
     draw = random.Random(seed)
     is_tight = draw.random() < 0.5
     is_shared = faults and seed % 3 == 0
+    has_bad_hosts = faults and seed % 5 < 2
     rounds_per_snapshot = 1 + seed % 4
 
     def wants_snapshot(replay):
@@ -49,13 +50,15 @@ def run_with_faults(seed, *, faults=True):
         add_host(world, draw, memory=2)  # this one never leaves for good
         for _ in range(draw.randrange(6)):
             add_host(world, draw)
+        # The first host is always sound. Of the others, those that are bad are so for every job, each in its own way.
+        bad = [host.name for host in world.hosts[1:] if has_bad_hosts and draw.random() < 0.6]
         for _ in range(draw.choice([2, 3, 4] if is_shared else [1, 1, 2, 3])):
-            world.add_client(draw_script(draw, faults, is_shared), latency_s=draw.choice([1e-4, 1e-4, 0.01]))
+            world.add_client(draw_script(draw, faults, is_shared, bad), latency_s=draw.choice([1e-4, 1e-4, 0.01]))
         for _ in range(draw.randint(1, 3) if seed % 4 == 2 else 0):
             world.add_client(draw_gangs(draw, faults), latency_s=draw.choice([1e-4, 0.01]))
         kills = [None] * 2  # a third death in one grain would rightly be taken for its fault
         for _ in range(draw.randrange(10) if faults else 0):
-            world.at(0.2 + draw.expovariate(draw.choice([1, 10])), strike, world, draw, kills)
+            world.at(0.2 + draw.expovariate(draw.choice([1, 10])), strike, world, draw, kills, bool(bad))
         world.run()
         world.run_to_rest()
         invariants.check_nothing_is_left(world)
@@ -71,11 +74,15 @@ def add_host(world, draw, memory=1):
         memory=memory,
         kind=draw.choice(["cpu", "cuda", "cuda"]),
         uuid="card" if len(world.hosts) in (1, 3) else "",
+        site=f"machine-{(len(world.hosts) + 1) // 2}",
     )
 
 
-def strike(world, draw, kills):
-    host = draw.choice([host for host in world.hosts if not host.is_gone])
+def strike(world, draw, kills, has_bad_hosts):
+    # A job that opens while only bad hosts are connected is right to fail, so then the sound one stays.
+    if not (hosts := [host for host in world.hosts[has_bad_hosts:] if not host.is_gone]):
+        return
+    host = draw.choice(hosts)
     client = draw.choice(world.clients)
     match draw.randrange(11):
         case 0 if kills:
@@ -93,7 +100,7 @@ def strike(world, draw, kills):
             add_host(world, draw)
         case 6:
             host.grain_s = min(host.grain_s * draw.choice([0.1, 5, 30]), 0.06)
-        case 7:
+        case 7 if not has_bad_hosts:
             world.restart_broker(draw.uniform(0, 0.5))
         case 8:
             client.dialer.cut(draw.uniform(0, SILENCE_S), draw.uniform(0, SILENCE_S))
@@ -103,8 +110,8 @@ def strike(world, draw, kills):
             client.die()
 
 
-def draw_script(draw, faults, is_shared):
-    parts = [draw_job(draw, faults, is_shared) for _ in range(draw.choice([1, 2]))]
+def draw_script(draw, faults, is_shared, bad):
+    parts = [draw_job(draw, faults, is_shared, bad) for _ in range(draw.choice([1, 2]))]
 
     def script(client):
         for part in parts:
@@ -149,7 +156,7 @@ def draw_requirements(draw):
     )
 
 
-def draw_job(draw, faults, is_shared):
+def draw_job(draw, faults, is_shared, bad):
     kind = draw.choice(["once", "stream", "rounds", "staged"])
     count = draw.choice([1, 2, 7, 40, 100, 300])
     costs = [draw.choice([1, 1, 1, 0.1, 8]) for _ in range(count)] if draw.random() < 0.5 else [1] * count
@@ -166,8 +173,11 @@ def draw_job(draw, faults, is_shared):
     elif faults:
         options["speculate"] = draw.random() < 0.25
         options["group"] = draw.choice([0, 0, 0, 8])
+    may_fail = kind != "staged" and "reduces" not in options
     if faults and draw.random() < 0.5:
-        _add_bad_grains(draw, work, options, may_fail=kind != "staged" and "reduces" not in options)
+        _add_bad_grains(draw, work, options, may_fail, may_kill_hosts=not bad and draw.random() < 0.2)
+    if bad:
+        _add_bad_hosts(draw, work, options, may_fail, bad)
     if kind == "once":
         return functools.partial(scripts.run_once, work=work, **options)
     if kind == "stream":
@@ -178,11 +188,28 @@ def draw_job(draw, faults, is_shared):
     return functools.partial(scripts.run_rounds, work=work, count=draw.randint(1, 5), **options)
 
 
-def _add_bad_grains(draw, work, options, may_fail):
+def _add_bad_grains(draw, work, options, may_fail, may_kill_hosts):
     indices = draw.sample(range(work.count), min(work.count, 6))
     kinds = [work.raises_once, *([work.raises, work.crashes, work.hangs, work.too_large] if may_fail else [])]
+    if may_fail and may_kill_hosts:
+        draw.choice([work.kills_host, work.kills_receiver]).add(indices.pop())
     for index in indices[: draw.randint(1, 6)]:
         draw.choice(kinds).add(index)
     options |= {"retries": int(bool(work.raises_once)), "tolerated": None if may_fail else 0}
     if work.hangs:
         options["timeout_s"] = 2.0
+
+
+def _add_bad_hosts(draw, work, options, may_fail, names):
+    for name in names:
+        if draw.random() < 0.5:
+            work.setup_on[name] = draw.choice([0.4, 3.0, "raises", "crashes", "hangs", "holds the GIL"])
+        else:
+            work.fails_on[name] = draw.choice([1.0, 1.0, 0.5, 0.1, "crashes"])
+    if not work.fails_on:
+        return
+    if may_fail and not work.raises_once and draw.random() < 0.5:
+        work.may_meet_host_faults, options["tolerated"] = True, None
+    else:  # a broken host may spoil one try, and a flaky one many, since it passes grains too
+        is_flaky = any(rate in (0.5, 0.1) for rate in work.fails_on.values())
+        options["retries"] = options.get("retries", 0) + (20 if is_flaky else len(work.fails_on))

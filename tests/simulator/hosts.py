@@ -5,6 +5,7 @@ from simulator.network import SILENCE_S, Dialer
 from simulator.worker import Worker
 
 _RESTART_S = 0.05
+_REBOOT_S = 0.5
 
 
 class Host:
@@ -21,25 +22,41 @@ class Host:
         self.cold_waves = []  # seconds for which a compile holds up every lane, each time that grains start
         self.warm_at_s = -1.0
         self.is_gone = self.is_leaving = False
-        self.id = world.new_id()
-        self.dialer = Dialer(world, m.Hello("supervisor", self.id, "3"), self, latency_s)
+        self._boot()
+
+    def _boot(self):
+        self.is_gone = False
+        self.id = self.world.new_id()
+        self.dialer = Dialer(self.world, m.Hello("supervisor", self.id, "3"), self, self.latency_s)
         self.worker = Worker(self)
 
-    def kill_worker(self, how, suspects=None, timed_out=False):
+    @property
+    def machine(self):
+        """The devices that share its fate."""
+        return [host for host in self.world.hosts if host is self or (self.site and host.site == self.site)]
+
+    def crash_machine(self):
+        for host in self.machine:
+            if not host.is_gone:
+                host.vanish()
+                if not host.is_leaving:
+                    self.world.after(_REBOOT_S, host._boot)
+
+    def kill_worker(self, how, suspects=None, timed_out=False, is_deliberate=False):
         if (worker := self.worker) is None:
             return
         self.worker = None
         suspects = worker.suspects() if suspects is None else suspects
         # The broker may hear first from either link.
         worker.stop(self.world.random.uniform(0, 4 * self.latency_s))
-        self.dialer.send(m.Died(worker.id, how, suspects, timed_out))
+        self.dialer.send(m.Died(worker.id, how, suspects, timed_out, is_deliberate))
         self.dialer.flush()
         self.world.after(_RESTART_S, self._restart)
 
     def _restart(self):
         if self.is_leaving:
             self.vanish()
-        elif not self.is_gone:
+        elif not self.is_gone and self.worker is None:
             self.worker = Worker(self)
 
     def vanish(self, noticed_s=0.0):
@@ -62,7 +79,7 @@ class Host:
     def on_message(self, message, payload):
         worker = self.worker
         if worker and worker.id == message.worker and any(each.job == message.handle for each in worker.suspects()):
-            self.kill_worker("was restarted", [])
+            self.kill_worker("was restarted", [], is_deliberate=True)
 
     def on_welcome(self, welcome):
         pass

@@ -7,9 +7,10 @@ from grainflow_gpuworker.run.lanes import SLICE_S
 from grainflow_gpuworker.run.stages import take_from_snapshot
 from grainflow_protocol import payloads
 from grainflow_protocol.wire.messages import Cause, Suspect
-from simulator.work import Run, Tally
+from simulator.work import HostFault, Run, Tally
 
 _CRASH_S = 1e-4
+_MOST_RUNS = 60
 
 
 class Lane:
@@ -48,8 +49,15 @@ class Lane:
             if index not in job.grains:
                 is_bare = job.spec.indexed or self._round.base
                 assert self._has_items and items[0] == (index if is_bare else work.item(index))
-        if index in work.crashes:
+            assert work.runs[self._round.number, index] <= _MOST_RUNS, f"grain {index} runs without bound"
+        if index in work.kills_host:
+            worker.after(_CRASH_S, host.crash_machine)
+        elif index in work.crashes or work.fails_on.get(host.name) == "crashes":
             worker.after(_CRASH_S, host.kill_worker, "was killed by SIGSEGV")
+        elif (
+            work.fails_on and not self._round.collect and worker.world.random.random() < work.fails_on.get(host.name, 0)
+        ):
+            worker.after(_CRASH_S, self._raise, HostFault(host.name))
         elif index in work.hangs:
             worker.after(job.spec.timeout_s, host.kill_worker, "was stopped", None, True)
         else:
@@ -85,8 +93,7 @@ class Lane:
         if count > 1:
             slice.results += range(index, index + count)
         elif (cause := self._failure(index)) is not None:
-            slice.failures.append((index, cause, self._worker.packer.pack_error(ValueError(index))[1]))
-            self._end()
+            self._raise(ValueError(index), cause)
             return
         elif slice.partial is not None:
             slice.partial.add(index, Run(index, index + 1, self._value(index), work.value_bytes))
@@ -99,6 +106,10 @@ class Lane:
             self._end()
         else:
             self._start_step()
+
+    def _raise(self, error, cause=Cause.RAISED):
+        self.slice.failures.append(self._worker.packer.pack_error(error, self.slice.index)._replace(cause=cause))
+        self._end()
 
     def _failure(self, index):
         work = self._work

@@ -4,6 +4,7 @@ import time
 import zlib
 
 from grainflow_broker.core.scheduler import Scheduler
+from grainflow_protocol.wire import features
 from grainflow_protocol.wire.link import NO_PAYLOAD, Link
 from grainflow_protocol.wire.messages import Goodbye, Welcome
 
@@ -75,6 +76,7 @@ class Dialer:
         self.bytes_per_s = bytes_per_s
         self.is_up = self.is_closed = False
         self.wire = None
+        hello.features = features.ALL
         self._world, self._hello, self._listener = world, hello, listener
         world.dialers.append(self)
         self._dial()

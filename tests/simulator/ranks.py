@@ -55,7 +55,7 @@ class Rank:
                 worker.after(self._job.spec.timeout_s, worker.host.kill_worker, "was stopped", None, True)
         elif rank in work.raises or self._job.is_closed:
             error = ValueError(rank) if rank in work.raises else AssertionError("this is not the first cause")
-            slice.failures.append((rank, m.Cause.RAISED, worker.packer.pack_error(error)[1]))
+            slice.failures.append(worker.packer.pack_error(error, rank))
             worker.finish(self)
         elif self._sent < work.steps:
             worker.dialer.send(m.Relayed(self._job.handle, (rank + 1) % self._size), [self._frame(rank, self._sent)])

@@ -3,12 +3,14 @@
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainTimeout, WorkerLost
 from grainflow_protocol.wire.link import payload_bytes
 from grainflow_protocol.wire.messages import State, WaitReason
-from simulator.work import Tally, Work
+from simulator.work import HostFault, Tally, Work
 
 
 def check_result(work, index, result, offset=0):
-    if index in work.crashes or index in work.hangs or index in work.raises:
-        kind = WorkerLost if index in work.crashes else GrainTimeout if index in work.hangs else ValueError
+    if isinstance(result, HostFault):
+        assert work.may_meet_host_faults or index in work.raises | work.hangs | work.kills, (index, result)
+    elif index in work.kills or index in work.hangs or index in work.raises:
+        kind = WorkerLost if index in work.kills else GrainTimeout if index in work.hangs else ValueError
         assert isinstance(result, kind), (index, result)
     elif not (index in work.too_large and isinstance(result, ValueError)):  # the larger device may have been away
         assert result == ((index + offset, bytes(work.padding)) if work.padding else index + offset), (index, result)

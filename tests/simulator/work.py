@@ -25,12 +25,27 @@ class Work:
     crashes: set = field(default_factory=set)
     hangs: set = field(default_factory=set)
     too_large: set = field(default_factory=set)  # for a device whose memory is 1
+    kills_host: set = field(default_factory=set)  # with every worker there, and their supervisor
+    kills_receiver: set = field(default_factory=set)  # as an item does that is too large to receive
+
+    # These two are by the worker's name.
+    fails_on: dict = field(default_factory=dict)  # the chance that a try raises `HostFault`, or "crashes"
+    setup_on: dict = field(default_factory=dict)  # its seconds, or "raises", "crashes", "hangs" or "holds the GIL"
+    may_meet_host_faults: bool = False  # it has no retries, so a broken worker fails a few of its grains
 
     runs: Counter = field(default_factory=Counter)  # by (round, index), with a stride of 1
     inits: int = 0
 
+    @property
+    def kills(self):
+        return self.crashes | self.kills_host | self.kills_receiver
+
     def item(self, index):
         return (index, bytes(self.padding)) if self.padding else index
+
+
+class HostFault(Exception):
+    """It is raised because of where a grain or `setup` ran."""
 
 
 class Tally(Grain):

@@ -11,8 +11,10 @@ from grainflow_protocol.wire.pump import BACKGROUND_TICK_S
 from simulator.lanes import Lane
 from simulator.network import Dialer
 from simulator.ranks import Rank
+from simulator.work import HostFault
 
 _ORPHAN_S = 1.0
+_SLOW_SETUP_S = 0.5
 
 
 def _ignore(job):
@@ -35,7 +37,7 @@ class Worker:
         self._lanes = {}
         self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware, _ignore)
         self.jobs = self._inbox.jobs
-        self._is_alive, self._is_ticking = True, False
+        self._is_alive, self._is_ticking, self._is_frozen = True, False, False
         self._wakes_at_s = None
 
     def after(self, seconds, action, *arguments):
@@ -54,7 +56,7 @@ class Worker:
         return [m.Suspect(loading.handle, 0, 0)] if loading else [lane.suspect() for lane in self._lanes.values()]
 
     def leave(self):
-        if not self.dialer.is_up:
+        if not self.dialer.is_up or self._is_frozen:
             self.host.vanish()
         else:
             self._inbox.drain(self.world.now_s)
@@ -63,15 +65,12 @@ class Worker:
     def on_served(self):
         now_s = self.world.now_s
         self._inbox.confirm_closed()
+        if self._is_alive and (job := self._fair_share.begin_loading(0)) is not None:
+            self._load(job)
         for number in range(self.host.lanes):
             if self._is_alive and number not in self._lanes and (batch := self._fair_share.next_batch(number, now_s)):
-                if batch.job.program is None:
-                    self._fair_share.loading = batch.job
-                    program = payloads.load(batch.job.blobs[m.BlobKind.PROGRAM].payload)
-                    self.after(self.world.works[program.function].setup_s, self._loaded, batch.job, program)
-                else:
-                    kind = Lane if batch.job.spec.gang is None else Rank
-                    self._lanes[number] = kind(self, self._fair_share.begin(batch, now_s))
+                kind = Lane if batch.job.spec.gang is None else Rank
+                self._lanes[number] = kind(self, self._fair_share.begin(batch, now_s))
         if (throttle_ends_s := self._fair_share.throttle_ends_s) not in (None, self._wakes_at_s):
             self._wakes_at_s = throttle_ends_s
             self.after(throttle_ends_s - now_s + 1e-6, self.on_served)
@@ -80,8 +79,29 @@ class Worker:
             self.after(BACKGROUND_TICK_S, self._tick)
         self.dialer.flush()
 
-    def _loaded(self, job, program):
+    def _load(self, job):
+        program = payloads.load(job.blobs[m.BlobKind.PROGRAM].payload)
+        work = self.world.works[program.function]
+        outcome = work.setup_on.get(self.host.name, work.setup_s)
+        self._is_frozen = outcome == "holds the GIL"
+        if outcome == "crashes":
+            self.after(1e-3, self.host.kill_worker, "was killed by SIGSEGV")
+        elif outcome == "raises":
+            failure = self.packer.pack_error(HostFault(self.host.name))._replace(cause=m.Cause.JOB, is_loading=True)
+            self.after(1e-3, self._loaded, job, None, failure)
+        elif not isinstance(outcome, str):
+            self.after(outcome, self._loaded, job, program, None)
+        if outcome == "hangs" or (not isinstance(outcome, str) and outcome > _SLOW_SETUP_S):
+            self.after(_SLOW_SETUP_S, self._say_still_loading, job)
+
+    def _say_still_loading(self, job):
+        self._reporter.say_still_loading(job)
+        self.dialer.flush()
+
+    def _loaded(self, job, program, failure):
         job.program, self._fair_share.loading = program, None
+        if not job.is_closed:
+            self._reporter.finish_loading(job, failure, self.world.now_s)
         self.on_served()
 
     def finish(self, lane):
@@ -109,15 +129,25 @@ class Worker:
 
     def _quit_if_running(self, job):
         if job in self._inbox.closing:
-            self.host.kill_worker("restarted itself")
+            self.host.kill_worker("restarted itself", [], is_deliberate=True)
 
     def on_message(self, message, payload):
-        if isinstance(message, m.Dismiss):
+        if self._is_frozen:
+            return
+        if isinstance(message, m.Batch) and self._is_fatal(message):
+            self.host.kill_worker("was killed by SIGKILL")
+        elif isinstance(message, m.Dismiss):
             self.host.vanish()
         elif isinstance(message, m.JobMessage):
             self._inbox.receive(message, payload, self.world.now_s)
             for rank in self._ranks():
                 rank.receive(message, payload)
+
+    def _is_fatal(self, batch):
+        if (job := self.jobs.get(batch.job)) is None:
+            return False
+        work = self.world.works[job.blobs[m.BlobKind.PROGRAM].get(payloads.load).function]
+        return any(batch.start <= index < batch.stop for index in work.kills_receiver)
 
     def _ranks(self):
         return [lane for lane in self._lanes.values() if isinstance(lane, Rank)]

@@ -13,6 +13,7 @@ from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.faults import Faults
 from grainflow_broker.core.control.inputs import InputCache
 from grainflow_broker.core.control.lifecycle import JobLifecycle
+from grainflow_broker.core.control.loading import Loader
 from grainflow_broker.core.control.membership import Membership
 from grainflow_broker.core.control.reports import Reports
 from grainflow_broker.core.control.stopping import Stopper
@@ -52,7 +53,8 @@ class Scheduler:
         self._lifecycle = lifecycle = JobLifecycle(
             cluster, inputs, assets, placement, dispatcher, assigner, self._stopper, first_handle, grace_s
         )
-        self._faults = Faults(cluster, lifecycle, dispatcher, assigner)
+        self._loader = Loader(lifecycle, dispatcher, assigner)
+        self._faults = Faults(cluster, lifecycle, dispatcher, assigner, self._loader)
         self._reports = Reports(lifecycle, dispatcher, self._faults)
         self._gangs = gangs.Gangs(cluster, placement.gang_queue, inputs, lifecycle, self._reports)
         self._membership = Membership(cluster, lifecycle, assigner, self._faults, self._gangs, silence_s)
@@ -101,8 +103,7 @@ class Scheduler:
         """How soon `tick` is due. `None`: not until something else happens."""
         running, has_deadlines = self.cluster.running, self._stopper.watched or self._membership.missing
         if not running:
-            may_expire = self.cluster.quarantine.verdicts or self._lifecycle.suspended
-            return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if may_expire else None
+            return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if self._lifecycle.suspended else None
         if has_deadlines or self.placement.is_active or len(running) > _MANY_JOBS or self.dispatcher.has_unmet_demand:
             age_s = now_s - next(reversed(running.values())).started_s
             return min(max(age_s / 200, _SHORTEST_TICK_S, len(self.cluster.workers) * 2e-5), _LONGEST_TICK_S)
@@ -111,12 +112,13 @@ class Scheduler:
     def tick(self, now_s: float) -> None:
         self._membership.remove_missing(now_s)
         self._lifecycle.expire_suspended(now_s)
-        if self.cluster.quarantine.expire(now_s):
-            self._assigner.review_all()
+        self.assets.release_stalled(self.cluster.running, now_s)
         if self.placement.is_active:
             self._assigner.place(now_s)
-        for job in list(self.cluster.running):
+        for job, round in list(self.cluster.running.items()):
             self.dispatcher.tick(job, now_s)
+            if job.has_doubts and job.gang is None:
+                self._loader.tick(job, round, now_s)
         self._stopper.tick(now_s)
 
     def _route(self, connection: Connection, message: m.Message, payload: Payload, now_s: float) -> None:
@@ -130,7 +132,7 @@ class Scheduler:
         elif isinstance(peer, Supervisor) and isinstance(message, m.Readings):
             self._membership.note_readings(peer, message, now_s)
         elif isinstance(peer, Fetcher) and isinstance(message, m.Want):
-            self.assets.want(peer, self.cluster.jobs.get(message.job), message)
+            self.assets.want(peer, self.cluster.jobs.get(message.job), message, now_s)
         elif peer is None and isinstance(message, m.Hello):
             self._membership.admit(connection, message, now_s)
         else:
@@ -186,6 +188,7 @@ class Scheduler:
                 self.dispatcher.wake_job(job)
             case m.Asset():
                 self.assets.answer(job, message, payload)
+                self.dispatcher.wake_job(job)
             case m.Stop():
                 if job.round is None or job.round.spec.serial == message.serial:
                     self._lifecycle.stop_round(job, now_s)
@@ -214,7 +217,7 @@ class Scheduler:
             case m.Printed():
                 job.client.send(m.Printed(job.id, assignment.worker.name, message.lines))
             case m.Loading():
-                assignment.note_loading(not message.has_ended)
+                self._loader.loading(assignment, message, now_s)
             case _ if job.gang is not None:
                 self._gangs.receive(assignment, message, payload, now_s)
             case m.Folded():

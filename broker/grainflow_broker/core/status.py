@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import asdict
 
+from grainflow_broker.core.control import notices
 from grainflow_broker.core.placement.memory import declared_bytes
 from grainflow_broker.core.state.history import EndedJob, PastRound
 from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
@@ -66,9 +67,9 @@ def _shares(cluster: Cluster) -> dict[str, float]:
 
 def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], now_s: float) -> WorkerRecord:
     hello, hardware = worker.hello, worker.hardware
-    verdict = cluster.quarantine.verdicts.get(worker.name)
-    state = "busy" if worker.load.batches or worker.cancelled else "idle"
-    if any(assignment.is_loading for assignment in worker.assignments.values()):
+    note = _why_set_aside(cluster, worker, now_s)
+    state = "busy" if worker.is_busy else "idle"
+    if any(each.readiness.is_slow for each in worker.assignments.values()):
         state = "setup"
     speed, busy_fraction = worker.timing.activity.rates(now_s, worker.silent_s(now_s))
     reading, supervisor = _NO_READING, cluster.supervisors.get(hello.supervisor)
@@ -86,8 +87,8 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
         function_lanes=hardware.function_lanes or hardware.lanes,
         python=hello.python,
         numpy=hello.numpy,
-        state="draining" if worker.is_draining else "set aside" if verdict else state,
-        note=verdict.reason if verdict else "",
+        state="draining" if worker.is_draining else "set aside" if note else state,
+        note=note,
         grains=worker.timing.grains,
         busy_seconds=worker.timing.busy_s,
         share=shares.get(worker.name, 0.0) if shares else None,
@@ -101,6 +102,14 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
         rank=worker.rank if worker.gang else None,
         **asdict(reading),
     )
+
+
+def _why_set_aside(cluster: Cluster, worker: Worker, now_s: float) -> str:
+    for assignment in worker.assignments.values():
+        if (failure := assignment.job.preparation.failures.get(worker.name)) is not None:
+            return f"{assignment.job.spec.name} runs without it: {notices.describe_load_failure(failure)}"
+    health = cluster.health.set_aside(worker.name, now_s)
+    return "" if health is None else f"it {health.describe_streak()}"
 
 
 def _job_record(job: Job, now_s: float) -> JobRecord:

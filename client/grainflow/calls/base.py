@@ -97,6 +97,7 @@ class RoundCall(Call):
         self.error: BaseException | None = None
         self._bar: Bar | None = None
         self._shows_progress = loader.options.get("progress")
+        self.returns_errors = loader.options.get("errors") == "return"
         self._credit: list[Arrival] = []
         try:
             self._start()
@@ -283,7 +284,7 @@ class ListCall(RoundCall):
         super().__init__(loader, round)
 
     def _take(self, arrival: Arrival) -> None:
-        self.chunks += results.chunks_of(arrival, self.ledger.spec)
+        self.chunks += results.chunks_of(arrival, self.ledger.spec, returns_errors=self.returns_errors)
 
     def salvage(self) -> dict[Any, Any]:
         self._take_what_loads()

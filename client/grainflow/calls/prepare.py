@@ -107,6 +107,7 @@ class _Call:
             group=options.get("vectorize") or 0,
             max_errors=most_errors or 0,
             requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
+            has_setup=options.get("setup") is not None,
             **self.fields,
         )
         # A stream raises an error when its reader gets there, as a loop would.

@@ -45,6 +45,8 @@ class StatusCall(Call):
             raise answer
         self.status = answer
         waited_s, have = time.monotonic() - self._began_s, len(answer.workers)
+        if have < self._workers and (cause := self.connection.why_no_workers()):
+            raise GrainflowError(cause)
         if have < self._workers and self._timeout_s is not None and waited_s >= self._timeout_s:
             raise NoWorkers(f"only {have} of {self._workers} workers had joined after {self._timeout_s:g} s")
         if have < self._workers and waited_s >= self._say_at_s:

@@ -21,14 +21,14 @@ class StreamCall(RoundCall):
 
     def __init__(self, loader: Loader, *, ordered: bool) -> None:
         self.is_ordered = ordered
-        self._raises = loader.options.get("errors") != "return"
         self._early: dict[int, tuple[list[Any], Arrival | None]] = {}
         self._next = 0
         self._ready: deque[tuple[int, list[Any], Arrival | None]] = deque()
         super().__init__(loader)
 
     def _take(self, arrival: Arrival) -> None:
-        chunks = sorted(results.chunks_of(arrival, self.ledger.spec), key=lambda chunk: chunk[0])
+        chunks = results.chunks_of(arrival, self.ledger.spec, returns_errors=self.returns_errors)
+        chunks.sort(key=lambda chunk: chunk[0])
         for start, chunk in chunks:
             # Reading the arrival's last chunk returns its credit. The pickle is no longer needed.
             receipt = arrival._replace(payload=()) if start == chunks[-1][0] else None
@@ -56,7 +56,7 @@ class StreamCall(RoundCall):
             return None
         start, chunk, receipt = self._ready.popleft()
         if receipt is not None:
-            if self._raises and isinstance(receipt.message, Failed):
+            if not self.returns_errors and isinstance(receipt.message, Failed):
                 self.cancel()
                 raise partial.attach(chunk[0], self.salvage)
             self._credit.append(receipt)
@@ -74,5 +74,5 @@ class StreamCall(RoundCall):
         return results.by_index(
             (start, chunk)
             for start, chunk, receipt in unread
-            if not (self._raises and receipt is not None and isinstance(receipt.message, Failed))
+            if self.returns_errors or receipt is None or not isinstance(receipt.message, Failed)
         )

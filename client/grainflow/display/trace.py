@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from grainflow.ledger.timeline import Entry
-from grainflow_protocol import trace
+from grainflow_protocol.wire import trace
 from grainflow_protocol.wire.messages import RoundSpec
 
 Event = dict[str, Any]

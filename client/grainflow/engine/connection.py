@@ -26,7 +26,7 @@ from grainflow_protocol.errors import (
     NoWorkers,
     ProtocolError,
 )
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id, numpy_version
 from grainflow_protocol.wire.keys import Keys
@@ -49,6 +49,7 @@ class Connection:
         self.address = address
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
+        self.why_no_workers: Callable[[], str] = lambda: ""  # says so if the cluster can never have any again
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
         self._warnings = PendingWarnings()
         self._outage = Outage(address, timeout_s, reconnect_s, self.warn)
@@ -237,6 +238,10 @@ class Connection:
             remedy = ledger.remedy
         elif ledger.wait_reason >= m.WaitReason.ROOM:
             remedy = f"`grainflow status {self.address}` lists the jobs"
+        if ledger.wait_reason <= m.WaitReason.NEEDS and (cause := self.why_no_workers()):
+            ledger.fail(round, GrainflowError(cause), now_s)
+            self.pump.announce()
+            return
         limit_s = None if ledger.wait_reason is m.WaitReason.TURN else timer.limit_s
         if limit_s is not None and timer.waited_s >= limit_s:
             error = NoWorkers(f"{ledger.spec.name} waited {limit_s:g} s, and {reason}. {remedy}")
@@ -248,6 +253,8 @@ class Connection:
             self.warn(f"{ledger.spec.name} is waiting for a worker, as {reason}. {remedy}")
 
     def on_welcome(self, welcome: m.Welcome) -> None:
+        if missing := features.describe_missing(f"the broker at {self.address}", welcome):
+            self.warn(missing)
         for ledger in list(self._ledgers.values()):
             ledger.resume(time.monotonic())
         for request, answer in self.statuses.items():

@@ -175,7 +175,7 @@ class Ledger:
                 self._offer(m.BlobKind.ITEMS, block[0], block[2], block[1])
         if round.arguments is not None:
             self._offer(m.BlobKind.ARGUMENTS, round.spec.serial, round.arguments.parts)
-        self.send(m.Submit(self.id, round.spec, list(round.missing), self.total), NO_PAYLOAD)
+        self.send(m.Submit(self.id, round.spec, list(round.missing), self.total, self.recovery.can_rebuild), NO_PAYLOAD)
 
     def _offer(self, kind: m.BlobKind, start: int, payload: Payload, stop: int = 0) -> None:
         """What is small goes with the request, and saves a round trip."""

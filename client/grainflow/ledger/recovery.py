@@ -31,6 +31,10 @@ class Recovery:
     def base(self) -> int:
         return 0 if self.replay is None else self.replay.base
 
+    @property
+    def can_rebuild(self) -> bool:
+        return self.replay is None or self.replay.can_rebuild
+
     def wants_snapshot(self, number: int, is_round_waiting: bool) -> bool:
         """Asked before round `number`."""
         replay, journal = self.replay, self._journal
@@ -80,6 +84,8 @@ class Recovery:
             self._end_snapshot(round, self.replay)
         elif not round.spec.collect:
             self._end_step(round, self.replay)
+        elif round.delivered:
+            self.replay.note_state_seen()
 
     def _end_step(self, round: RoundLedger, replay: ReplayLog) -> None:
         seconds = round.ended_s - round.started_s
@@ -87,7 +93,10 @@ class Recovery:
             replay.add(round.arguments, 0.0 if round.restored else seconds, round.end)
             return
         why = f"round {round.spec.number} failed or was cancelled part of the way through"
-        replay.give_up(why, seconds)
+        if round.failures or round.failure:
+            replay.give_up(why, seconds)
+        else:
+            replay.add_cancelled(round.arguments, round.missing, why, seconds)
         if self._journal is not None and self._journal.is_recording:
             # Replaying would not give the state that the grains have now.
             self._journal.stop_recording()

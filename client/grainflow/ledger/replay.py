@@ -5,7 +5,7 @@ from __future__ import annotations
 from grainflow.ledger.requests import Block
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import WorkerLost
-from grainflow_protocol.program import BrokenHistory
+from grainflow_protocol.program import BrokenHistory, InterruptedHistory
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import RoundEnd
@@ -29,6 +29,7 @@ class ReplayLog:
         self._rounds: list[tuple[int, payloads.Frozen | None]] = []  # with how many in a row had them
         self._size = 0
         self._why_not = ""
+        self._stepped: list[Span] | None = None  # if the last of the rounds was cancelled, who is known to have run it
         self._work_s = 0.0  # since the last try at a snapshot
         self._state_bytes = 0
         self._can_snapshot = True
@@ -42,12 +43,26 @@ class ReplayLog:
         if self._size > limits.REPLAY_BYTES:  # no snapshot could be taken in time
             self.give_up(f"the arguments of the rounds so far exceed the {limits.REPLAY_BYTES >> 20} MiB that are kept")
         if self._why_not:
+            self.note_state_seen()
             return
         if self._rounds and _parts(self._rounds[-1][1]) == _parts(arguments):
             self._rounds[-1] = self._rounds[-1][0] + 1, arguments
             return
         self._rounds.append((1, arguments))
         self._size += payload_bytes(_parts(arguments)) + _ENTRY_BYTES
+
+    def add_cancelled(self, arguments: payloads.Frozen | None, missing: Spans, why: str, seconds: float) -> None:
+        """A grain whose result had not arrived may be rebuilt without this step, until its state has been seen."""
+        self._work_s += seconds
+        if not self._why_not:
+            self._rounds.append((1, arguments))
+            self._why_not, self._stepped = why, missing.gaps(0, self._total)
+        elif missing.count < self._total:
+            self.note_state_seen()
+
+    def note_state_seen(self) -> None:
+        if self._stepped is not None:
+            self.give_up(self._why_not)
 
     def note_results(self, spans: list[Span]) -> None:
         if self._seen.count < self._total:
@@ -57,7 +72,11 @@ class ReplayLog:
     def give_up(self, why: str, seconds: float = 0.0) -> None:
         self._work_s += seconds
         self._why_not = self._why_not or why
-        self._rounds, self._size = [], 0
+        self._rounds, self._size, self._stepped = [], 0, None
+
+    @property
+    def can_rebuild(self) -> bool:
+        return not self._why_not or self._stepped is not None
 
     @property
     def is_broken(self) -> bool:
@@ -79,7 +98,7 @@ class ReplayLog:
         for block in sorted(blocks, key=lambda block: block[0]):
             self.snapshot.put(*block)
         self._seen.add(0, self._total)
-        self._rounds, self._size, self._why_not = [], 0, ""
+        self._rounds, self._size, self._why_not, self._stepped = [], 0, "", None
         self._work_s, self._failures = 0.0, 0
         if seconds:  # capped, since it may have waited for a worker or for another job
             self._cost_s = min(seconds, 4 * self._cost_s or 50 * self._guessed_cost_s())
@@ -89,14 +108,15 @@ class ReplayLog:
         self._failures += 1
 
     def payload(self) -> Payload:
-        if self._why_not:
+        if not self.can_rebuild:
             reason = (
                 f"the state of some grains was lost with a worker or a link, and cannot be rebuilt: {self._why_not}"
             )
             if self._seen.count == self._total:
                 raise WorkerLost(reason)
             return payloads.dump(BrokenHistory(list(self._seen), reason))
-        return payloads.dump([(repeats, arguments or ((), {})) for repeats, arguments in self._rounds])
+        rounds: list[object] = [(repeats, arguments or ((), {})) for repeats, arguments in self._rounds]
+        return payloads.dump(rounds if self._stepped is None else InterruptedHistory(rounds, self._stepped))
 
 
 def _parts(arguments: payloads.Frozen | None) -> Payload:

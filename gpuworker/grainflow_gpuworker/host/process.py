@@ -12,7 +12,7 @@ import time
 
 import msgspec
 
-from grainflow_gpuworker.host import launch
+from grainflow_gpuworker.host import children, launch
 from grainflow_gpuworker.host.progress import ProgressPage, new_descriptor
 from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.wire import heap
@@ -49,7 +49,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-u", "-m", "grainflow_gpuworker.run.main", name],
                 stdin=subprocess.PIPE,
                 pass_fds=(page, theirs),
-                env=heap.RECYCLING | os.environ | slot.environment,
+                env=heap.RECYCLING | os.environ | slot.environment | children.mark(settings.supervisor, self.id),
             )
         except OSError:
             os.close(status)
@@ -57,6 +57,7 @@ class WorkerProcess:
         finally:
             os.close(page)
             os.close(theirs)
+        self.pid = self._process.pid
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(msgspec.msgpack.encode(message))

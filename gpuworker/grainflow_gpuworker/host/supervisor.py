@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import zmq
 
-from grainflow_gpuworker.host import cache
+from grainflow_gpuworker.host import cache, children
 from grainflow_gpuworker.host.launch import WorkerSettings
 from grainflow_gpuworker.host.process import WorkerProcess
 from grainflow_gpuworker.host.readings import Gauges
@@ -104,7 +104,12 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._count_signal)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._dialer.close)
+            stack.callback(cache.remove, self._settings.cache)
+            stack.enter_context(children.adopting_orphans(self._id))
+            stack.callback(self._kill_workers)
+            stack.callback(signal.set_wakeup_fd, -1)
             while self._step() and (on_tick() if on_tick else self.slots):
                 statuses = [process.status for process in self._processes()]
                 descriptors = [wakeup.fileno(), *self._dialer.descriptors, *watch, *filter(None, statuses)]
@@ -115,14 +120,12 @@ class Supervisor:
                     wakeup.recv(4096)
             if self.start_errors and not self._signals and on_tick is None:
                 raise DeviceError(self.start_errors[0])
-        finally:
-            signal.set_wakeup_fd(-1)
-            for process in self._processes():
-                process.kill()
-            for process in self._processes():
-                process.wait()
-            cache.remove(self._settings.cache)
-            self._dialer.close()
+
+    def _kill_workers(self) -> None:
+        for process in self._processes():
+            process.kill()
+        for process in self._processes():
+            process.wait()
 
     def _processes(self) -> list[WorkerProcess]:
         return [supervised.process for supervised in self.slots if supervised.process is not None]
@@ -149,6 +152,7 @@ class Supervisor:
             self._log_waiting_at_s = None
         for supervised in self.slots.copy():
             self._supervise(supervised, now_s)
+        children.reap({process.pid for process in self._processes()})
         if self._dialer.is_up and (readings := self._gauges.take()) is not None:
             self._dialer.send(readings)
         self._dialer.serve()
@@ -167,6 +171,8 @@ class Supervisor:
         if (process := supervised.process) is not None:
             if process.has_ended():
                 self._report_end(supervised, process, now_s)
+                self._dialer.serve()  # the broker waits only a moment for the report
+                children.end_orphans(self._id, {each.pid: each.id for each in self._processes()})
             else:
                 if process.has_joined and not supervised.has_worked:
                     log.info("%s is ready (%s)", supervised.name, supervised.slot.model)
@@ -203,12 +209,14 @@ class Supervisor:
         if process.is_out_of_time:
             log.info("%s has left, since another grain would outlast its lifetime", supervised.name)
             supervised.is_leaving = True
-        if process.was_dismissed or (supervised.is_leaving and not process.has_joined):
-            supervised.is_leaving = True
+        if supervised.is_leaving and (process.was_dismissed or not process.has_joined):
+            return
+        if process.was_dismissed:  # only this process got the signal, so its device is still wanted
+            self._plan_restart(supervised, "was stopped by SIGTERM", 0.1, logging.WARNING, now_s)
             return
         how = plain_text(process.how_it_ended(), 2000)
         suspects = [] if process.was_cancelled else process.timed_out or process.suspects()
-        self._dialer.send(Died(process.id, how, suspects, bool(process.timed_out)))
+        self._dialer.send(Died(process.id, how, suspects, bool(process.timed_out), process.was_cancelled))
         if supervised.has_started and now_s - process.started_s > _HEALTHY_S:
             supervised.deaths = 0
         # If a grain or a cancellation caused the death, the device is probably fine, so it restarts quickly.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import operator
 import sys
@@ -11,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
+from grainflow_gpuworker.run.interruptions import HostTrouble, interrupt
 from grainflow_protocol.imports import after_import
 
 # The function through which each library compiles. If a version lacks it, its compile time counts as running time.
@@ -22,6 +24,7 @@ _ENTRY_POINTS = {
     "torch._dynamo.convert_frame": "_compile",
     "triton.runtime.jit": "JITFunction._do_compile",
 }
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 
 
 class _Thread(threading.local):
@@ -54,7 +57,12 @@ def _wrap(entry_point: str, module: ModuleType) -> None:
     @functools.wraps(compile)
     def watched(*args: Any, **kwargs: Any) -> Any:
         with _thread.around_compile():
-            return compile(*args, **kwargs)
+            try:
+                return compile(*args, **kwargs)
+            except OSError as error:
+                if error.errno in _DISK_ERRORS:
+                    interrupt(HostTrouble("It was raised while a compiler wrote to this host's disk."), error)
+                raise
 
     class_name, _, name = entry_point.rpartition(".")
     setattr(getattr(module, class_name) if class_name else module, name, watched)

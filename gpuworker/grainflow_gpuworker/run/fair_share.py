@@ -32,6 +32,7 @@ class FairShare:
         self._warm: dict[str, None] = {}  # the functions that have run here, oldest first
         self.running: list[Slice] = []
         self.loading: LoadedJob | None = None
+        self.to_load: list[LoadedJob] = []  # they go before any batch, and load alone on the main thread
         self.is_paused = False
         self.throttle_ends_s: float | None = None  # set if `next_batch` found only jobs that are at their limit
         self._accounts: dict[LoadedJob, _Account] = {}
@@ -56,11 +57,28 @@ class FairShare:
                     start_s = min(start_s, theirs.charged_s + SLICE_S / other.weight)
             account.charged_s = max(account.charged_s, start_s)
             self._active[job] = account
+        self._shorten_slices(job)
+
+    def _shorten_slices(self, waiting: LoadedJob) -> None:
         for slice in self.running:
-            if slice.long_s and slice.batch.job is not job:
+            if slice.long_s and slice.batch.job is not waiting:
                 slice.long_s = SLICE_S
 
+    def request_loading(self, job: LoadedJob) -> None:
+        if job is not self.loading and job not in self.to_load:
+            self.to_load.append(job)
+            self._shorten_slices(job)
+
+    def begin_loading(self, lane: int) -> LoadedJob | None:
+        """The job that this lane should load now, if any. Set `loading` to `None` afterwards."""
+        if lane or not self.to_load or self.running or self.loading is not None or self.is_paused:
+            return None
+        self.loading = self.to_load.pop(0)
+        return self.loading
+
     def forget(self, job: LoadedJob) -> None:
+        if job in self.to_load:
+            self.to_load.remove(job)
         self._accounts.pop(job, None)
         self._active.pop(job, None)
         if self._turn is job or len(self._active) == 1:  # a job left alone needs `_weights` recomputed
@@ -83,7 +101,7 @@ class FairShare:
 
     def next_batch(self, lane: int, now_s: float) -> ActiveBatch | None:
         self.throttle_ends_s = None
-        if self.loading is not None or self.is_paused:
+        if self.loading is not None or self.to_load or self.is_paused:
             return None
         job = self._turn
         batch = None if job is None else job.next_batch()
@@ -98,8 +116,7 @@ class FairShare:
             return None
         if self.running and sum(slice.await_device is None for slice in self.running) >= job.lanes:
             return None
-        # Loading a job, and a grain that is suspected of a crash, run alone on the main thread.
-        if job.program is None or batch.message.isolated:
+        if batch.message.isolated:  # a grain that is suspected of a crash runs alone, on the main thread
             return None if lane or self.running else batch
         if not self.running:
             return batch

@@ -11,6 +11,7 @@ import time
 
 import zmq
 
+from grainflow_gpuworker.run.interruptions import ClientStalled, interrupt
 from grainflow_protocol.errors import ConnectError, GrainflowError
 from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id
@@ -37,6 +38,13 @@ class Fetcher:
         self._lock, self._dialer = threading.Lock(), None
 
     def fetch(self, handle: int, key: str) -> tuple[Asset, Payload]:
+        while (answer := self._ask(handle, key))[0].is_stalled:
+            interrupt(ClientStalled())
+        if answer[0].refusal:
+            raise GrainflowError(answer[0].refusal)
+        return answer
+
+    def _ask(self, handle: int, key: str) -> tuple[Asset, Payload]:
         with self._lock:
             dialer = self._dialer = self._dialer or Dialer(
                 self._address, self._keys, Hello("fetcher", new_id(), PYTHON), self
@@ -51,8 +59,6 @@ class Fetcher:
                         raise ConnectError(f"the broker at {self._address} took no second link from this worker")
                     zmq.zmq_poll([(descriptor, sockets.READABLE) for descriptor in dialer.descriptors], _TICK_MS)
             answer, self._want, self._answer = self._answer, None, None
-        if answer[0].refusal:
-            raise GrainflowError(answer[0].refusal)
         return answer
 
     def hang_up(self) -> None:

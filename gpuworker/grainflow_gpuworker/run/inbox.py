@@ -46,6 +46,14 @@ class Inbox:
                 job.batches.append(batch := ActiveBatch(job, message, now_s))
                 if self.is_draining or not batch.is_wanted:
                     self._reporter.give_back(job, now_s, everything=False, batch=batch)
+                elif job.program is None:
+                    self._fair_share.request_loading(job)
+            case m.Prepare():
+                job.is_awaited = True
+                if job.program is not None:
+                    self._reporter.finish_loading(job, None, now_s)
+                elif not self.is_draining:
+                    self._fair_share.request_loading(job)
             case m.Blob(kind=m.BlobKind.ITEMS):
                 job.blocks.put(message.start, message.stop, Packed(payload))
             case m.Blob():

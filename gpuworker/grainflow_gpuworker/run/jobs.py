@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from grainflow_gpuworker.run.folding import HeldFold
 from grainflow_protocol.grain import Grain
@@ -35,6 +35,16 @@ class Packed:
 ItemBlock = tuple[int, int, Packed]
 
 
+class Failure(NamedTuple):
+    """A pickled exception, with the fields of its `Raised` message."""
+
+    grain: int
+    cause: Cause
+    parts: list[Buffer]
+    text: str
+    is_loading: bool = False
+
+
 class LoadedJob:
     def __init__(self, handle: int, spec: JobSpec, lanes: int) -> None:
         self.handle = handle
@@ -54,6 +64,8 @@ class LoadedJob:
         self.batches: list[ActiveBatch] = []
 
         self.program: Program | None = None
+        self.is_awaited = False  # the broker is waiting to hear that it has loaded
+        self.trace = b""  # of its loading, until a batch takes it
         self.state: Any = None
         self.setup_s = 0.0  # time spent loading and in `setup` that has not been reported yet
         self.grains: dict[int, Grain] = {}
@@ -64,6 +76,7 @@ class LoadedJob:
         self.result_bytes = 0.0
         self.leaves_are_atoms = False
         self.waits_for_device = False  # whether its recent slices left nothing queued on the GPU
+        self.failures_in_row = 0
         self.was_short_of_memory = False
         self.short_on_one_lane: dict[int, int] = {}  # for grains that ran out of memory: the round's serial
 
@@ -153,7 +166,7 @@ class Slice:
         self.init_s = self.compile_s = 0.0
         self.device_s = self.transfer_s = self.overlappable_s = 0.0
         self.packed: list[tuple[int, int, list[Buffer]]] = []
-        self.failures: list[tuple[int, Cause, list[Buffer]]] = []
+        self.failures: list[Failure] = []
 
     @property
     def index(self) -> int:

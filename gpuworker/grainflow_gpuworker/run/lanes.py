@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
-from grainflow_gpuworker.run import compiling, forks, overlap
+from grainflow_gpuworker.run import compiling, forks, interruptions, overlap
 from grainflow_gpuworker.run.folding import SliceFold
-from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
+from grainflow_gpuworker.run.interruptions import Interruption
+from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Slice
 from grainflow_gpuworker.run.packing import ResultPacker
-from grainflow_gpuworker.run.stages import History, Stager
+from grainflow_gpuworker.run.stages import History, Stager, check_loaded
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, values
-from grainflow_protocol.program import BrokenHistory
-from grainflow_protocol.wire.link import Buffer, Payload
-from grainflow_protocol.wire.messages import BlobKind, Cause
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.messages import BlobKind, Cause, State
 
 SLICE_S = 0.01
 _TINY_S = 25e-6  # for quicker grains, recording each one and reading the clock would cost more than 1%
 _LONGEST_COMPILE_NS = 600 * 10**9  # after this long in a compiler, a grain's `timeout` runs again
 _NO_ARGUMENTS: Arguments = ((), {})
+_LOADING_CAUSES = {Cause.RAISED: Cause.JOB, Cause.OUT_OF_MEMORY: Cause.SETUP_OUT_OF_MEMORY}
 
 
 class JobError(Exception):
     """Wraps an exception that is no single grain's fault, and so fails the whole round."""
+
+
+class _LoadError(JobError):
+    """Wraps an exception that another worker might not meet, such as a package that is missing here."""
 
 
 class Runner:
@@ -48,24 +55,27 @@ class Runner:
         self._packer = packer
         self.swapped_bytes = 0  # swapped during the latest slice
         self._slice: Slice | None = None
+        self._interruption: Interruption | None = None
+        self._results_before = 0  # how many results the slice had when it was interrupted
         if is_lane:
             backend.serve_lane(self._running, lambda: workspaces.job)
             compiling.watch_this_thread(self._discount_compiling)
 
-    def load(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
-        """Unpickle the program and run `setup`. Returns the cause and the packed exception if either fails."""
+    def load(self, job: LoadedJob) -> Failure | None:
+        """Unpickle the program and run `setup`."""
         failure = self._try_loading(job)
-        if failure is not None and failure[0] is Cause.SETUP_OUT_OF_MEMORY:
+        if failure is not None and failure.cause is Cause.SETUP_OUT_OF_MEMORY:
             gc.collect()
             self._backend.free_caches()
             failure = self._try_loading(job)
         return failure
 
-    def _try_loading(self, job: LoadedJob) -> tuple[Cause, list[Buffer]] | None:
+    def _try_loading(self, job: LoadedJob) -> Failure | None:
         self.progress[COUNT], self.progress[JOB] = 0, job.handle
         self._running.follow(lambda: (job.seed, current.SETUP_ROUND, 0))
         began_s = time.perf_counter()
         doing = "loading the job's function"
+        self._allow_interruptions(job)
         try:
             self._workspaces.copy_uploads(job)
             program = self._load(job.blobs[BlobKind.PROGRAM].payload)
@@ -76,14 +86,32 @@ class Runner:
                 job.state = self._backend.state if state is None else state
                 forks.stop_child()
                 self._backend.synchronize()  # other lanes will read what `setup` built
-            job.program = program
-            job.setup_s = time.perf_counter() - began_s
-            return None
         except BaseException as error:
-            cause, packed = self._packer.pack_error(error, f"It was raised by {doing}.")
-            return Cause.SETUP_OUT_OF_MEMORY if cause is Cause.OUT_OF_MEMORY else Cause.JOB, packed
-        finally:
+            raised: BaseException | None = error
+        else:
+            raised = None
+        interruptions.thread.on_interrupt = None
+        if (raised := self._interruption or raised) is None:
+            job.program, job.setup_s = program, time.perf_counter() - began_s
             self.progress[JOB] = 0
+            return None
+        failure = self._packer.pack_error(raised, note=f"It was raised by {doing}.")
+        self._interruption = raised = None  # its traceback would keep what `setup` had built
+        self.progress[JOB] = 0
+        return failure._replace(cause=_LOADING_CAUSES.get(failure.cause, failure.cause), is_loading=True)
+
+    def _allow_interruptions(self, job: LoadedJob) -> None:
+        # A rank cannot run again, and neither can the steps behind a partial reduction.
+        if job.spec.gang is None and not (job.is_staged and job.spec.reduces and job.program is not None):
+            interruptions.thread.on_interrupt = self._note_interruption
+
+    def _note_interruption(self, interruption: Interruption) -> None:
+        """Remember it, and let no further grain start, since a bare `except:` in the user's code may swallow it."""
+        if self._interruption is None:
+            self._interruption = interruption
+            if (slice := self._slice) is not None:
+                self._results_before = 0 if slice.partial is not None else len(slice.results)
+                deque(slice.source or (), maxlen=0)
 
     def _load(self, payload: Payload) -> Any:
         value = payloads.load(payload, self._backend)
@@ -94,9 +122,8 @@ class Runner:
         args, kwargs = self._load(payload)
         return values.read_only(args), values.read_only(kwargs)
 
-    def _load_history(self, payload: Payload) -> History | BrokenHistory:
-        history: History | BrokenHistory = values.read_only(self._load(payload), 10)
-        return history
+    def _load_history(self, payload: Payload) -> Any:
+        return values.read_only(self._load(payload), 10)
 
     def run(self, slice: Slice) -> None:
         """Run a slice's grains until they end, one fails or time is up. `progress` stays set until `mark_idle`.
@@ -109,13 +136,7 @@ class Runner:
         self._slice = slice
         try:
             self.lane.start_timing()
-            try:
-                self._run_grains(slice)
-            except JobError:
-                raise
-            except BaseException as error:
-                cause, packed = self._packer.pack_error(error)
-                slice.failures.append((slice.index, cause, packed))
+            self._run_until_failure(slice)
             forks.stop_child()
             if slice.may_overlap and not slice.failures and self._backend.swapper is None:
                 job.waits_for_device = self.lane.is_idle()
@@ -130,6 +151,22 @@ class Runner:
             self._fail_round(slice, error)
         finally:
             self._slice = None
+
+    def _run_until_failure(self, slice: Slice) -> None:
+        self._allow_interruptions(slice.batch.job)
+        try:
+            self._run_grains(slice)
+        except BaseException as error:
+            interruptions.thread.on_interrupt = None
+            if self._interruption is None:
+                if isinstance(error, JobError):
+                    raise
+                slice.failures.append(self._packer.pack_error(error, slice.index))
+        interruptions.thread.on_interrupt = None
+        if self._interruption is not None:
+            del slice.results[self._results_before :]
+            slice.failures.append(self._packer.pack_error(self._interruption, slice.index))
+            self._interruption = None
 
     def finish(self, slice: Slice) -> None:
         """Wait for the work that another lane has queued for a slice, and pack its results."""
@@ -157,8 +194,11 @@ class Runner:
         slice.inputs = None
 
     def _fail_round(self, slice: Slice, error: BaseException) -> None:
-        packed = self._packer.pack_error(error.__cause__ or error if isinstance(error, JobError) else error)[1]
-        slice.failures, slice.inputs = [(slice.index, Cause.JOB, packed)], None
+        failure = self._packer.pack_error(
+            error.__cause__ or error if isinstance(error, JobError) else error, slice.index
+        )
+        slice.failures = [failure._replace(cause=Cause.JOB, is_loading=isinstance(error, _LoadError))]
+        slice.inputs = None
 
     @contextlib.contextmanager
     def _discount_compiling(self) -> Iterator[None]:
@@ -193,9 +233,12 @@ class Runner:
             args, kwargs = _NO_ARGUMENTS if batch.arguments is None else batch.arguments.get(self._load_arguments)
         except Exception as error:
             failures.add_note(error, "It was raised while loading the job's items or the round's arguments.")
-            raise JobError from error
+            # Carried state is safer where it is than moved to workers that will most likely fail alike.
+            raise (JobError if spec.state is State.CARRIED else _LoadError) from error
         slice.inputs = items, args, kwargs
         function = job.program.function
+        if type(items) is _Damaged and not job.is_staged:
+            function = functools.partial(_call_if_loaded, function, bool(spec.group))
         if job.is_staged:
             function = Stager(slice, self._backend, lambda: self._history(slice), lambda: self._set_deadline(job))
         if job.program.reduce is not None and not batch.round.collect:
@@ -263,7 +306,10 @@ class Runner:
         slice.checked_s = now_s
         slice.marks.append((len(slice.results), now_s))
         self.progress[DEADLINE_NS] = 0
+        # Serving the link may unpickle another job's state, which must not interrupt this one.
+        on_interrupt, interruptions.thread.on_interrupt = interruptions.thread.on_interrupt, None
         self.poll_link()
+        interruptions.thread.on_interrupt = on_interrupt
         return now_s - slice.began_s < slice.long_s
 
     def _run_groups(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -317,11 +363,8 @@ class Runner:
     def _history(self, slice: Slice) -> History:
         if slice.batch.history is None:
             return []  # the grain is already here, and its `init` has never succeeded
-        history: History | BrokenHistory = slice.batch.history.get(self._load_history)
-        if isinstance(history, BrokenHistory):
-            history.check(slice.index)
-            return []
-        return history
+        history = slice.batch.history.get(self._load_history)
+        return history if isinstance(history, list) else history.for_grain(slice.index)
 
     def _items(self, slice: Slice) -> Any:
         job = slice.batch.job
@@ -333,9 +376,33 @@ class Runner:
         if slice.block is None:
             return range(slice.start, slice.stop)  # grains that are already here hold their items
         first, _, block = slice.block
-        # With retries the items are loaded from a copy, so that a retry does not see what the last try wrote.
-        load = (lambda parts: self._load([bytes(part) for part in parts])) if job.spec.retries else self._load
-        return block.get(load)[slice.start - first : slice.stop - first]
+        items = block.get(lambda parts: self._load_items(job, parts))
+        wanted = items[slice.start - first : slice.stop - first]
+        return _Damaged(wanted) if type(items) is _Damaged else wanted
+
+    def _load_items(self, job: LoadedJob, parts: Payload) -> Any:
+        if job.spec.retries:  # they are loaded from a copy, so that a retry does not see what the last try wrote
+            parts = [bytes(part) for part in parts]
+        try:
+            return self._load(parts)
+        except Exception as error:
+            if self._backend.diagnose(error) is Fault.FATAL:
+                raise
+        from grainflow_protocol import partial_loads
+
+        items = _Damaged(partial_loads.load_next(iter(parts), self._backend))
+        self._backend.synchronize()
+        return items
+
+
+class _Damaged(list[Any]):
+    """Items of which some could not be loaded."""
+
+
+def _call_if_loaded(function: Any, is_group: bool, item: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for each in item if is_group else (item,):
+        check_loaded(each)
+    return function(item, *args, **kwargs)
 
 
 def _one_each(returned: Any, count: int) -> list[Any]:

@@ -29,9 +29,9 @@ from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
-from grainflow_protocol import current, trace
+from grainflow_protocol import current
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.wire import heap
+from grainflow_protocol.wire import heap, trace
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, numpy_version
 from grainflow_protocol.wire.link import Payload
@@ -122,54 +122,57 @@ class Worker:
                 self._leave()
             if self._postponed and not (fair_share.running or fair_share.loading):
                 self._adopt_postponed()
-            if (batch := fair_share.next_batch(number, clock())) is None:
+            if fair_share.to_load and (job := fair_share.begin_loading(number)) is not None:
+                self._enter(job)
+                self._load(job, runner)
+                job, has_run = None, False
+            elif (batch := fair_share.next_batch(number, clock())) is None:
                 if fair_share.throttle_ends_s is None:
                     pump.wait()
                 else:
                     pump.wait(max(fair_share.throttle_ends_s - clock(), 0.0))
                 continue
-            if self._leave_by_s is not None and time.monotonic() + batch.grain_s() > self._leave_by_s:
+            elif self._leave_by_s is not None and time.monotonic() + batch.grain_s() > self._leave_by_s:
                 self._wants_to_leave, self._leave_by_s = True, None
                 self._write_status(launch.OUT_OF_TIME)
                 continue
-            pump.wake_background()
-            if not fair_share.running:
-                self._backend.state = batch.job.state
-            if batch.job is not self._workspaces.job:
-                self._workspaces.enter(batch.job)
-                self._output.follow(batch.job)
-            if batch.job.program is None:
-                self._load(batch, runner)
             else:
+                self._enter(batch.job)
                 self._run_slice(batch, runner, number)
+                batch, has_run = None, True  # an idle lane must not keep a closed job alive
             if self._inbox.closing:
                 self._inbox.confirm_closed()
             if self._lane_count > 1:
                 pump.announce()
-            if batch.job.program is None or not self._dialer.is_flushed or batch.has_started:
+            if has_run or not self._dialer.is_flushed:
                 pump.serve(skip_monitor=True)
-            del batch
+
+    def _enter(self, job: LoadedJob) -> None:
+        """Make the process the job's, before any of its code runs."""
+        self._pump.wake_background()
+        if not self._fair_share.running:
+            self._backend.state = job.state
+        if job is not self._workspaces.job:
+            self._workspaces.enter(job)
+            self._output.follow(job)
 
     def _poll_link(self) -> None:
         if self._pump.has_input():
             with self._pump.lock:
                 self._pump.serve()
 
-    def _load(self, batch: ActiveBatch, runner: Runner) -> None:
-        job = self._fair_share.loading = batch.job
+    def _load(self, job: LoadedJob, runner: Runner) -> None:
         began_s = clock()
         self._report_loading_at_s = began_s + _SLOW_SETUP_S
         self._pump.lock.release()
         failure = runner.load(job)
         self._pump.lock.acquire()
-        if self._report_loading_at_s == math.inf:
-            self._dialer.send(m.Loading(job.handle, has_ended=True))
         self._send_output()
         if job.spec.rounds:
-            batch.trace += trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
+            job.trace = trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
         self._fair_share.loading = None
-        if failure is not None and not job.is_closed:
-            self._reporter.fail_loading(batch, *failure, clock())
+        if not job.is_closed:
+            self._reporter.finish_loading(job, failure, clock())
         if failure is None and job.spec.gang is not None and not job.is_closed:
             self._join_gang(job, runner)
         while failure is None and self._lane_count < job.lanes:
@@ -260,7 +263,7 @@ class Worker:
         self._pump.background_tick_s = 3 * BACKGROUND_TICK_S if is_polling else BACKGROUND_TICK_S
         if self._fair_share.loading is not None and now_s > self._report_loading_at_s:
             self._report_loading_at_s = math.inf
-            self._dialer.send(m.Loading(self._fair_share.loading.handle, has_ended=False))
+            self._reporter.say_still_loading(self._fair_share.loading)
         if self._fair_share.running:
             self._backend.lane()  # without a lane, this thread's CUDA calls could break a grain's graph capture
             if self._stall_meter is not None and self._fair_share.running[-1].batch.job.lanes == 1:

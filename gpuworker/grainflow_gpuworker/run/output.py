@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
@@ -110,8 +111,22 @@ class _Stream:
 
     def write(self, text: str) -> int:
         if not self.add_lines(text) or self._echoes:
-            self.original.write(text)
+            with contextlib.suppress(OSError, ValueError):  # the worker's own log is no concern of the grain
+                self.original.write(text)
         return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.original.flush()
+
+    def close(self) -> None:
+        """Do nothing, since the stream belongs to every job."""
+
+    def __enter__(self) -> _Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def add_lines(self, text: str) -> bool:
         *lines, rest = _LINE_END.split(self.unfinished.text + text)

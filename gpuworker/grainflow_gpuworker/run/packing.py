@@ -8,15 +8,17 @@ from typing import NoReturn
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run import forks
-from grainflow_gpuworker.run.jobs import Slice
+from grainflow_gpuworker.run.interruptions import ClientStalled, HostTrouble
+from grainflow_gpuworker.run.jobs import Failure, Slice
 from grainflow_gpuworker.run.stages import pack_snapshot
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import failures, payloads
 from grainflow_protocol.errors import LimitExceeded, PickleError
 from grainflow_protocol.wire.link import Buffer
-from grainflow_protocol.wire.messages import Cause
+from grainflow_protocol.wire.messages import Cause, plain_text
 
 _FEW = 64
+_TEXT_CHARACTERS = 300
 _NUMBERS = frozenset({type(None), bool, int, float})
 _SHARED = (
     "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy."
@@ -41,7 +43,7 @@ class ResultPacker:
                     kind = LimitExceeded if isinstance(error, LimitExceeded) else PickleError
                     what = type(slice.results[at]).__qualname__
                     failure = kind(f"the result of grain {slice.start + at} (a {what}) cannot be sent: {error}")
-                    slice.failures.append((slice.start + at, Cause.RAISED, self.pack_error(failure)[1]))
+                    slice.failures.append(self.pack_error(failure, slice.start + at))
 
     def _pack(self, slice: Slice, first: int, last: int) -> Exception | None:
         results = slice.results[first:last]
@@ -57,9 +59,15 @@ class ResultPacker:
         slice.packed.append((slice.start + first, slice.start + last, parts))
         return None
 
-    def pack_error(self, error: BaseException, note: str = "") -> tuple[Cause, list[Buffer]]:
+    def pack_error(self, error: BaseException, grain: int = 0, note: str = "") -> Failure:
         """Classify and pickle an exception. A lack of memory also frees some, and a fatal fault ends the process."""
         forks.stop_child(error)
+        if isinstance(error, ClientStalled):
+            return Failure(grain, Cause.INTERRUPTED, [], "")
+        if isinstance(error, HostTrouble):
+            return self.pack_error(error.__cause__ or error, grain, str(error))._replace(
+                cause=Cause.JOB, is_loading=True
+            )
         fault = self._backend.diagnose(error)
         if fault is Fault.OUT_OF_MEMORY and self._workspaces is not None:
             self._workspaces.make_room()
@@ -78,7 +86,8 @@ class ResultPacker:
         if _is_refused_write(error):
             failures.add_note(error, _SHARED)
         cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
-        return cause, failures.pack(error, self._backend)
+        text = plain_text(" ".join(failures.summary(error)[:_TEXT_CHARACTERS].split()), _TEXT_CHARACTERS)
+        return Failure(grain, cause, failures.pack(error, self._backend), text)
 
 
 def _is_refused_write(error: BaseException) -> bool:

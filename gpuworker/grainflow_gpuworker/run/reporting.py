@@ -8,14 +8,14 @@ from collections.abc import Callable
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.folding import HeldFold
-from grainflow_gpuworker.run.jobs import ActiveBatch, ItemBlock, LoadedJob, Slice
+from grainflow_gpuworker.run.jobs import ActiveBatch, Failure, ItemBlock, LoadedJob, Slice
 from grainflow_gpuworker.run.lanes import SLICE_S
 from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.link import Buffer, Payload, payload_bytes
-from grainflow_protocol.wire.messages import Cause, Folded, Message, Raised, Report, State
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
+from grainflow_protocol.wire.messages import Cause, Folded, Loading, Message, Raised, Report, State
 
 _LONG_S = 2 * SLICE_S
 _REPORT_S = 0.2  # longer than a batch is meant to take, so that most have one report
@@ -47,13 +47,15 @@ class Reporter:
             return
         if slice.failures and _fails_round(slice):
             batch.todo.add(slice.start + slice.accounted, slice.stop)
-            self.fail_round(batch, slice.failures[-1][2], now_s)
+            self._send(Raised(job.handle, batch.id, batch.round.serial, 0, Cause.JOB), slice.failures[-1].parts)
+            self.stop_round(job, batch.round.serial, now_s)
             return
         self._record(slice, done, now_s)
         if (reached := slice.start + done) < slice.stop:
-            has_raised = any(index == reached for index, _, _ in slice.failures)
+            has_raised = any(failure.grain == reached for failure in slice.failures)
             batch.todo.add(reached + has_raised, slice.stop)
         if done and not batch.round.collect:
+            job.failures_in_row = 0
             # An overlapped slice spent part of its wall time waiting for the slice before it.
             took_s = slice.busy_s if slice.may_overlap else now_s - slice.began_s
             job.pace_s = max((took_s - slice.init_s - slice.compile_s) / done, 1e-8)
@@ -74,8 +76,8 @@ class Reporter:
         try:
             job.fold.absorb(slice.partial.fold, (slice.start, slice.index), slice.busy_s + slice.init_s, self._backend)
         except BaseException as error:
-            _, packed = self._packer.pack_error(error, "It was raised by the job's reduce.")
-            slice.failures = [(slice.start, Cause.JOB, packed)]
+            failure = self._packer.pack_error(error, slice.start, "It was raised by the job's reduce.")
+            slice.failures = [failure._replace(cause=Cause.JOB)]
 
     def _record(self, slice: Slice, done: int, now_s: float) -> None:
         """Add the slice's first `done` grains, except those already added, to its batch's next report."""
@@ -92,8 +94,9 @@ class Reporter:
         times.device_s += slice.device_s
         times.transfer_s += slice.transfer_s
         times.overlappable_s += slice.overlappable_s
-        times.setup_s += job.setup_s
-        job.setup_s = 0.0
+        if job.setup_s:
+            times.setup_s += job.setup_s
+            batch.trace, job.setup_s, job.trace = job.trace + batch.trace, 0.0, b""
 
         spans = [(slice.start, slice.start + done)] if slice.partial is not None and done else []
         grains = done if spans else 0
@@ -128,17 +131,30 @@ class Reporter:
     def _report_failures(self, slice: Slice, now_s: float) -> None:
         batch = slice.batch
         job, serial = batch.job, batch.round.serial
-        final = []
-        for index, cause, packed in slice.failures:
-            if cause is Cause.OUT_OF_MEMORY and self._make_room(job, index, serial):
-                if job.spec.state is not State.CARRIED or index in job.unbuilt:
-                    batch.todo.add(index, index + 1)  # first, since `report` retires a batch with nothing to do
-                    continue
-                cause = Cause.CROWDED  # the grain stopped half way through a step, so its state must be rebuilt
-            final.append((Raised(job.handle, batch.id, serial, index, cause), packed))
+        final: list[Failure] = []
+        must_give_back = False
+        for failure in slice.failures:
+            index = failure.grain
+            must_give_back |= failure.is_loading or failure.cause is Cause.INTERRUPTED
+            if failure.is_loading:  # the grain itself is not at fault, and runs again elsewhere
+                final += failure, Failure(index, Cause.INTERRUPTED, [], "")
+            elif failure.cause is not Cause.OUT_OF_MEMORY or not self._make_room(job, index, serial):
+                job.failures_in_row += failure.cause is not Cause.INTERRUPTED
+                final.append(failure)
+            elif job.spec.state is not State.CARRIED or index in job.unbuilt:
+                batch.todo.add(index, index + 1)  # first, since `report` retires a batch with nothing to do
+            else:  # the grain stopped half way through a step, so its state must be rebuilt
+                final.append(failure._replace(cause=Cause.INTERRUPTED))
         self.report(batch, now_s)  # earlier results go before the error, as in a plain loop
-        for raised, packed in final:
-            self._send(raised, packed)
+        for failure in final:
+            self._send_failure(job, batch, failure)
+        if must_give_back or 0 < batch.message.failure_limit <= job.failures_in_row:
+            self.give_back(job, now_s)
+
+    def _send_failure(self, job: LoadedJob, batch: ActiveBatch | None, failure: Failure) -> None:
+        number, serial = (0, 0) if batch is None else (batch.id, batch.round.serial)
+        raised = Raised(job.handle, number, serial, failure.grain, failure.cause, failure.text, failure.is_loading)
+        self._send(raised, failure.parts)
 
     def _make_room(self, job: LoadedJob, index: int, serial: int) -> bool:
         """Free memory and reduce the job's lanes. Returns whether the grain is worth trying here again."""
@@ -154,16 +170,17 @@ class Reporter:
             job.short_on_one_lane[index] = serial
         return True
 
-    def fail_loading(self, batch: ActiveBatch, cause: Cause, packed: list[Buffer], now_s: float) -> None:
-        if cause is Cause.JOB:
-            self.fail_round(batch, packed, now_s)
-        else:  # memory ran out, and only the broker knows whether there is a larger device
-            self._send(Raised(batch.job.handle, batch.id, batch.round.serial, 0, cause), packed)
-            self.give_back(batch.job, now_s)
+    def say_still_loading(self, job: LoadedJob) -> None:
+        job.is_awaited = True
+        self._send(Loading(job.handle, has_ended=False), NO_PAYLOAD)
 
-    def fail_round(self, batch: ActiveBatch, packed: list[Buffer], now_s: float) -> None:
-        self._send(Raised(batch.job.handle, batch.id, batch.round.serial, 0, Cause.JOB), packed)
-        self.stop_round(batch.job, batch.round.serial, now_s)
+    def finish_loading(self, job: LoadedJob, failure: Failure | None, now_s: float) -> None:
+        if failure is not None:
+            self._send_failure(job, job.batches[0] if job.batches else None, failure)
+            self.give_back(job, now_s)
+        elif job.is_awaited:
+            self._send(Loading(job.handle, has_ended=True), NO_PAYLOAD)
+        job.is_awaited = False
 
     def stop_round(self, job: LoadedJob, serial: int, now_s: float) -> None:
         job.stopped_serial = max(job.stopped_serial, serial)
@@ -295,4 +312,4 @@ def _samples(slice: Slice, done: int, busy_s: float, now_s: float) -> list[tuple
 
 
 def _fails_round(slice: Slice) -> bool:
-    return bool(slice.failures) and slice.failures[-1][1] is Cause.JOB
+    return bool(slice.failures) and slice.failures[-1].cause is Cause.JOB and not slice.failures[-1].is_loading

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from grainflow_gpuworker.run.jobs import Arguments, LoadedJob, Slice
-from grainflow_protocol import payloads, tensors, values
+from grainflow_protocol import failures, payloads, tensors, values
 from grainflow_protocol.current import INIT_ROUND
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.grain import Buffer as Swappable
@@ -17,6 +17,13 @@ from grainflow_protocol.grain import Device, Grain
 from grainflow_protocol.wire.link import Buffer, Payload
 
 History = list[tuple[int, Arguments]]  # each round's arguments, with how many rounds in a row had them
+
+
+def check_loaded(item: Any) -> None:
+    """Raise what loading the item raised, if anything."""
+    if type(item) is payloads.Unloadable:
+        failures.add_note(item.error, "It was raised while loading the grain's item.")
+        raise item.error
 
 
 class Stager:
@@ -77,6 +84,7 @@ class Stager:
             self._slice.is_building = False
 
     def _initialise(self, grain: Any, item: Any, index: int) -> None:
+        check_loaded(item)
         if type(grain).__init__ is not Grain.__init__:
             grain.__init__()
             grain.item, grain.index = item, index

@@ -12,13 +12,16 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from zmq import ZMQError
+
 from grainflow_gpuworker.host.cache import Cache, FolderLock
 from grainflow_gpuworker.run.fetcher import Fetcher
+from grainflow_gpuworker.run.interruptions import HostTrouble, interrupt
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_gpuworker.run.modules import Finder, Namespace
 from grainflow_gpuworker.run.shared import SharedValues
 from grainflow_protocol import archives, broadcast, payloads
-from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.errors import ConnectError, GrainflowError
 from grainflow_protocol.wire.messages import MODULE_KEY
 
 
@@ -146,7 +149,9 @@ class Workspaces:
                 if not digest:
                     return None
                 namespace.add(name, self._files(job, digest))
-            except (GrainflowError, OSError) as error:
+            except (GrainflowError, OSError, ZMQError) as error:
+                if isinstance(error, OSError | ZMQError | ConnectError):
+                    interrupt(HostTrouble(f"It was raised while this host fetched the module {name}."), error)
                 raise ImportError(f"{name} could not be brought from the client: {error}", name=name) from None
             namespace.versions[name] = digest
         return namespace
@@ -154,7 +159,11 @@ class Workspaces:
     def _shared_value(self, digest: str) -> broadcast.Broadcast[Any]:
         if (job := self._acting.job or self.job) is None or (workspace := self._by_job.get(job)) is None:
             raise GrainflowError("a broadcast value was asked for after its job had ended")
-        return workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
+        try:
+            return workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
+        except (OSError, ZMQError, ConnectError) as error:
+            interrupt(HostTrouble("It was raised while this host fetched a broadcast value."), error)
+            raise
 
     def _payload(self, handle: int, digest: str) -> Any:
         return self._fetcher.fetch(handle, digest)[1]

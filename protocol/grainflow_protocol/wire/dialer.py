@@ -14,9 +14,9 @@ from typing import Protocol
 
 import zmq
 
-from grainflow_protocol import settings
+from grainflow_protocol import VERSION, settings
 from grainflow_protocol.errors import AuthError, ConnectError, GrainflowError, ProtocolError, VersionMismatch
-from grainflow_protocol.wire import sockets
+from grainflow_protocol.wire import features, sockets
 from grainflow_protocol.wire.keys import WHERE_TO_GET_IT, Keys
 from grainflow_protocol.wire.link import NO_PAYLOAD, ChunkHeader, Link, Payload
 from grainflow_protocol.wire.messages import Goodbye, Hello, JobMessage, Message, Ping, Welcome
@@ -89,6 +89,7 @@ class Dialer:
         self.descriptors: list[int] = []
         self._keys = keys
         self._hello = hello
+        hello.version, hello.features = VERSION, features.ALL
         self._listener = listener
         self.silence_s = silence_s
         self._context: zmq.Context[sockets.Socket] = zmq.Context()

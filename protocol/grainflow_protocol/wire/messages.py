@@ -1,6 +1,7 @@
 """Every message header. `docs/protocol.md` gives the dialogue.
 
-Fields are checked as they are decoded. Their order is the wire format: change `PROTOCOL` with it.
+Fields are checked as they are decoded. Their order is the wire format, so a new one goes last and has a default. A new
+message goes only to peers that list it in their `features`.
 """
 
 from __future__ import annotations
@@ -211,6 +212,7 @@ class JobSpec(Struct, array_like=True, frozen=True):
     environment: JobEnvironment = JobEnvironment()
     requirements: Requirements | None = None
     gang: GangSpec | None = None  # each grain is a rank
+    has_setup: bool = False
 
     @property
     def window_bytes(self) -> int:
@@ -273,6 +275,7 @@ class Asset(JobMessage):
     key: str
     digest: Name = ""  # of a module; empty if the worker should use its own
     refusal: str = ""
+    is_stalled: bool = False  # the client has not answered, and the worker should turn to other jobs
 
 
 STDOUT, STDERR = -1, -2
@@ -301,6 +304,7 @@ class Submit(JobMessage):
     round: RoundSpec
     missing: Ranges
     total: Index | None
+    can_rebuild: bool = False  # lost state can be replayed
 
 
 class Pulled(JobMessage):
@@ -344,12 +348,12 @@ class Results(JobMessage):
 class Cause(enum.IntEnum):
     RAISED = 0  # by the grain; the payload is the exception
     OUT_OF_MEMORY = 1  # the same, and a larger device may do
-    JOB = 2  # raised by loading, `setup` or `reduce`, which fails the round
+    JOB = 2  # raised by loading, `setup` or `reduce`, and so no single grain's fault
     LOST = 3
     TIMEOUT = 4
     SETUP_LOST = 5  # loading or `setup` keeps killing workers, which fails the round
-    CROWDED = 6  # a staged grain ran out of memory beside other lanes: it is rebuilt, and tried with fewer
-    SETUP_OUT_OF_MEMORY = 7  # like JOB, but the worker gives its batches back and a larger device may do
+    INTERRUPTED = 6  # not the grain's fault, as when other lanes took the memory: it is rebuilt, and runs again
+    SETUP_OUT_OF_MEMORY = 7  # like JOB
 
 
 class Failed(JobMessage):
@@ -437,6 +441,10 @@ class RoundEnd(JobMessage):
 # To a worker. Here `job` is the broker's own handle, which is new for every submission.
 
 
+class Prepare(JobMessage):
+    """Load the job and run its `setup`. The worker answers with `Loading`, or with `Raised`."""
+
+
 class Batch(JobMessage):
     batch: Id
     round: RoundSpec
@@ -446,6 +454,7 @@ class Batch(JobMessage):
     result_bytes: Count  # past this, give the rest back
     isolated: bool = False  # a crash suspect: one grain at a time, on one lane
     hold: bool = False  # a large partial reduction may wait for `Flush`
+    failure_limit: Count = 0  # if not 0, give everything back once this many grains have failed in a row
 
 
 class DropBlocks(JobMessage):
@@ -494,7 +503,7 @@ class Report(JobMessage):
 
 
 class Loading(JobMessage):
-    """Loading the job, or its `setup`, is taking a while or has now ended. Only `status` uses it."""
+    """Loading the job, or its `setup`, is taking a while or has now succeeded."""
 
     has_ended: bool
 
@@ -514,6 +523,8 @@ class Raised(JobMessage):
     serial: Id
     index: Index
     cause: Cause
+    text: str = ""  # the exception's type and message
+    is_loading: bool = False  # this worker cannot run the job, and gives its batches back. Others may be able to.
 
 
 class Exported(JobMessage):
@@ -573,6 +584,7 @@ class Died(Message):
     how: str
     suspects: list[Suspect]
     timed_out: bool = False
+    is_deliberate: bool = False  # the supervisor ended it, and no grain is to blame
 
 
 class Reading(Struct, array_like=True, frozen=True):

@@ -76,12 +76,15 @@ class Forecast:
         return free_s + assignment.unsent_work() * pace
 
     def laggard(self, now_s: float) -> Assignment | None:
-        """Of the assignments that have unsent grains, the one that would finish last."""
+        """Of the assignments that have unsent grains, the one that would finish last.
+
+        One that is loading the job keeps its share, until it is so late that the job goes on without it.
+        """
         if self._laggards is None:
             self._laggards = [
                 (-self.finish_s(assignment, now_s), at, assignment)
                 for at, assignment in enumerate(self.assignments)
-                if assignment.share.queue and not _awaits_trial(assignment)
+                if assignment.share.queue and assignment.readiness.is_ready and not _awaits_trial(assignment)
             ]
             heapq.heapify(self._laggards)
         heap = self._laggards

@@ -1,21 +1,60 @@
-"""Where a grain that has failed is tried next."""
+"""Where a grain that has failed is tried next. It waits in the pool until the best worker for it asks for work."""
 
 from __future__ import annotations
 
-from grainflow_broker.core.state.model import Assignment, Job, Round
+import itertools
+
+from grainflow_broker.core.state.failures import Retry
+from grainflow_broker.core.state.model import Assignment, Round
+from grainflow_protocol.wire.spans import Span, Spans
+
+_CHOOSY_S = 2.0  # after this long, a retry no longer waits for a busy worker that is only somewhat more promising
+_LOOKED_AT = 32  # bounds the search, where many retries wait for one worker
 
 
-def _is_worth_trying(assignment: Assignment, round: Round, index: int) -> bool:
-    return round.failures.is_worth_trying(index, assignment.worker.name, assignment.worker.hardware.memory)
+def next_for(assignment: Assignment, round: Round, now_s: float) -> Span | None:
+    """The first failed grain in the pool that this worker should try."""
+    pool, failures = assignment.job.grains.pool, round.failures
+    waiting = (index for span in pool for failed in failures.retrying.within(*span) for index in range(*failed))
+    for index in itertools.islice(waiting, _LOOKED_AT):
+        if _is_best(assignment, failures.retries[index], now_s):
+            return index, index + 1
+    return None
 
 
-def candidates(job: Job, round: Round, index: int) -> list[Assignment]:
-    return [assignment for assignment in job.working() if _is_worth_trying(assignment, round, index)]
+def first_untried(round: Round, spans: Spans) -> Span | None:
+    """The first range of these whose grains have not failed."""
+    if not round.failures.retrying.count:
+        return spans.first() if spans.count else None
+    return next((gap for span in spans for gap in round.failures.retrying.gaps(*span)), None)
 
 
-def better_than(assignment: Assignment, round: Round, index: int) -> Assignment | None:
-    """Another worker to try a failed grain on, if it has already failed on this one."""
-    homes = assignment.job.homes
-    if _is_worth_trying(assignment, round, index) or (homes.is_pinned and homes.of(index) is assignment):
-        return None
-    return min(candidates(assignment.job, round, index), key=lambda other: len(other.share.queue), default=None)
+def _is_best(assignment: Assignment, retry: Retry, now_s: float) -> bool:
+    job, is_choosy = assignment.job, now_s - retry.failed_s < _CHOOSY_S
+    rank = _rank(assignment, retry, is_choosy)
+    if _seems_broken(assignment) and job.may_gain_a_worker(now_s):
+        return False
+    for other in job.assignments.values():
+        if other is assignment or not other.takes_work:
+            continue
+        theirs = _rank(other, retry, is_choosy)
+        if theirs < rank:
+            return False
+        # Neither has passed a grain yet, and the other is about to show whether it can.
+        is_on_its_way = other.share.sent or other.readiness.is_preparing
+        if is_choosy and is_on_its_way and not assignment.pace.is_measured and theirs[:4] == rank[:4]:
+            return False
+    return True
+
+
+def _seems_broken(assignment: Assignment) -> bool:
+    return assignment.health.is_suspect or (assignment.health.streak > 0 and not assignment.pace.is_measured)
+
+
+def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[bool, ...]:
+    """Lower is better."""
+    worker = assignment.worker
+    rank = worker.hardware.memory <= retry.too_small, _seems_broken(assignment), worker.name in retry.workers
+    if not is_choosy:
+        return rank
+    return *rank, not assignment.pace.is_measured, assignment.health.streak > 0, worker.hello.host in retry.hosts

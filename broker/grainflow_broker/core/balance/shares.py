@@ -26,7 +26,8 @@ def plan(job: Job, grains: list[Span], now_s: float, *, rebalance: bool = True) 
             assignments,
             key=lambda assignment: (
                 assignment.worker.silent_s(now_s) + _planning_pace(assignment, usual, usual < _TRIVIAL_S),
-                assignment.worker.load.batches,
+                assignment.worker.load.batches + assignment.worker.programs.preparing,
+                not assignment.readiness.is_ready,
             ),
         )
         return shares | {best: grains}

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from grainflow_broker.core.balance.forecast import Forecast
 from grainflow_broker.core.balance.prices import grains_worth_moving, price
+from grainflow_broker.core.balance.retries import first_untried
 from grainflow_broker.core.state.model import Assignment, Round
 from grainflow_protocol.wire.messages import State
-from grainflow_protocol.wire.spans import Span
+from grainflow_protocol.wire.spans import Span, Spans
 
 _BLOCKED_S = 0.05
 _FAR_SLOWER = 20
@@ -24,8 +25,8 @@ def choose_more(assignment: Assignment, round: Round, forecast: Forecast, now_s:
     """Choose unsent grains from the pool, or else from the end of the queue that would finish last."""
     job = assignment.job
     free_s, pace = forecast.timing(assignment, now_s)
-    if job.grains.pool:
-        start, stop = job.grains.pool.first()
+    if (untried := first_untried(round, job.grains.pool)) is not None:
+        start, stop = untried
         if should_leave(assignment, round, forecast, start, now_s):
             return None
         fits = job.costs.index_after(start, (forecast.end_s - free_s) / pace)
@@ -48,6 +49,22 @@ def choose_more(assignment: Assignment, round: Round, forecast: Forecast, now_s:
     return Theft(victim, (stop - count, stop))
 
 
+def choose_trial(suspect: Assignment, round: Round) -> Theft | None:
+    """A grain, or a group, for a worker that keeps failing. One beside grains that have just passed is likely sound."""
+    job = suspect.job
+    size = job.spec.group or 1
+    passing = (each for each in job.working() if each.share.queue and each.pace.is_measured and not each.health.streak)
+    victim = max(passing, key=Assignment.unsent_work, default=None)
+    spans = job.grains.pool if victim is None else Spans(job.grains.unsent.within(*victim.share.queue[0]))
+    if (span := first_untried(round, spans)) is None or (victim is not None and span[0] != victim.share.queue[0][0]):
+        return None
+    start, stop = span
+    home = job.homes.of(start) if job.spec.state is State.CARRIED else None
+    if home is not None and not (job.can_rebuild and suspect.can_adopt_from(home)):
+        return None  # a failure would cost the grain its state
+    return Theft(victim, (start, min(start + size - start % size, stop)))
+
+
 def should_leave(assignment: Assignment, round: Round, forecast: Forecast, index: int, now_s: float) -> bool:
     """Whether the round ends sooner if this worker does not run this grain.
 
@@ -57,7 +74,7 @@ def should_leave(assignment: Assignment, round: Round, forecast: Forecast, index
     cost_s = price(job, index, assignment).of(1)
     if cost_s == math.inf:
         return True
-    if round.spec.collect or assignment.timing.is_on_trial or index in round.failures.retrying:
+    if round.spec.collect or assignment.timing.is_on_trial:
         return False
     free_s, pace = forecast.timing(assignment, now_s)
     if not assignment.pace.is_trusted:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Collection
+from typing import NamedTuple
 
 from grainflow_broker.core.state.model import Job, Peer
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import Asset, Want
 
 _ENTRY_BYTES = 400
 _ENDED = "its job has ended"
+_SILENT_S = 1.0
+_SLOW_S = 10.0  # for a client that is heard from, and may be sending its answer
+
+
+class _Request(NamedTuple):
+    asked_s: float
+    askers: list[Peer]
 
 
 class AssetCache:
@@ -19,24 +28,41 @@ class AssetCache:
     def __init__(self) -> None:
         self.cached_bytes = 0
         self._answers: OrderedDict[tuple[Job, str], tuple[Asset, Payload]] = OrderedDict()  # oldest first
-        self._askers: dict[Job, dict[str, list[Peer]]] = {}  # by the key that the client has been asked for
+        self._requests: dict[Job, dict[str, _Request]] = {}  # by the key that the client has been asked for
 
-    def want(self, asker: Peer, job: Job | None, want: Want) -> None:
+    def want(self, asker: Peer, job: Job | None, want: Want, now_s: float) -> None:
         if job is None:
             asker.send(Asset(want.job, want.key, refusal=_ENDED))
         elif (answer := self._answers.get((job, want.key))) is not None:
             asker.send(*answer)
         else:
-            askers = self._askers.setdefault(job, {}).setdefault(want.key, [])
-            if not askers:
+            requests = self._requests.setdefault(job, {})
+            if want.key not in requests:
+                requests[want.key] = _Request(now_s, [])
                 job.client.send(Want(job.id, want.key))
-            askers.append(asker)
+            requests[want.key].askers.append(asker)
+
+    def release_stalled(self, running: Collection[Job], now_s: float) -> None:
+        """Tell the workers that wait for a stalled client to turn to the jobs of other clients."""
+        for job, requests in self._requests.items():
+            if not requests or (job.is_staged and not job.can_rebuild) or job.gang is not None:
+                continue  # its grains cannot be interrupted
+            if all(other.client is job.client for other in running):
+                continue
+            for key, (asked_s, askers) in requests.items():
+                silent_s = now_s - max(asked_s, job.client.connection.heard_s)
+                if silent_s > _SILENT_S or now_s - asked_s > _SLOW_S:
+                    job.set_stalled(True)
+                    for asker in [asker for asker in askers if features.HEALTH in asker.hello.features]:
+                        asker.send(Asset(job.handle, key, is_stalled=True))
+                        askers.remove(asker)
 
     def answer(self, job: Job, asset: Asset, payload: Payload) -> None:
-        if (askers := self._askers.get(job, {}).pop(asset.key, None)) is None:
+        if (request := self._requests.get(job, {}).pop(asset.key, None)) is None:
             return
+        job.set_stalled(job.is_stalled and bool(self._requests[job]))
         answer = Asset(job.handle, asset.key, asset.digest, asset.refusal), payload
-        for asker in askers:
+        for asker in request.askers:
             asker.send(*answer)
         if not asset.refusal:
             self._answers[job, asset.key] = answer
@@ -46,15 +72,15 @@ class AssetCache:
 
     def ask_again(self, job: Job) -> None:
         """The job's client is back on a new link."""
-        for key in self._askers.get(job, ()):
+        for key in self._requests.get(job, ()):
             job.client.send(Want(job.id, key))
 
     def forget(self, job: Job) -> None:
-        if job not in self._askers:
+        if job not in self._requests:
             return
-        for key in list(self._askers[job]):
+        for key in list(self._requests[job]):
             self.answer(job, Asset(job.id, key, refusal=_ENDED), ())
-        del self._askers[job]
+        del self._requests[job]
         for entry in [entry for entry in self._answers if entry[0] is job]:
             self._evict(entry)
 

@@ -1,12 +1,13 @@
-"""Keeps each job's set of workers up to date as they come, go, are blocked or are set aside."""
+"""Keeps each job's set of workers up to date as they come, go, are blocked or are left out."""
 
 from __future__ import annotations
 
 from grainflow_broker.core.control.dispatch import Dispatcher
-from grainflow_broker.core.placement import needs
+from grainflow_broker.core.placement import fitness, needs
 from grainflow_broker.core.placement.placement import Placement
-from grainflow_broker.core.state.model import Cluster, Job, Worker
-from grainflow_protocol.wire.messages import WaitReason
+from grainflow_broker.core.state.admission import Exclusion
+from grainflow_broker.core.state.model import Assignment, Cluster, Job, Worker
+from grainflow_protocol.wire.messages import Recall, WaitReason
 
 
 class Assigner:
@@ -19,13 +20,12 @@ class Assigner:
         self._placement.add(job)
         for worker in self._cluster.workers.values():
             self._assign(job, worker)
-        if self._cluster.quarantine.verdicts:
-            self.review(job)
 
-    def add_worker(self, worker: Worker) -> None:
+    def add_worker(self, worker: Worker, now_s: float) -> None:
         for job in self._cluster.jobs.values():
             self._assign(job, worker)
-        self.review_all()
+            job.preparation.returned(worker.name)
+        self.review_all(now_s)
 
     def _assign(self, job: Job, worker: Worker) -> None:
         if not worker.takes_work or job.spec.only not in ("", worker.name) or needs.unmet(job, worker):
@@ -34,38 +34,41 @@ class Assigner:
         theirs, ours = worker.hello.numpy, job.client.hello.numpy
         if theirs != ours and theirs and ours and theirs.split(".")[0] != ours.split(".")[0]:
             text = f"worker {worker.name} has NumPy {theirs} and this client {ours}: results may differ"
-            job.client.warn_once(worker.name, text)
+            job.client.warn_once(worker.name, "numpy", text)
+        if worker.missing_features:
+            job.client.warn_once(worker.name, "features", worker.missing_features)
 
-    def review_all(self) -> None:
+    def review_all(self, now_s: float) -> None:
         for job in self._cluster.jobs.values():
-            self.review(job)
+            self.review(job, now_s)
 
-    def review(self, job: Job) -> None:
-        """Call when one of the job's workers has come, gone, been blocked or been set aside."""
-        present = [each for each in job.assignments.values() if each.worker.takes_work]
-        quarantine = self._cluster.quarantine
-        unfit = {
-            each for each in present if each.admission.is_too_small or quarantine.excludes(each.worker.name, job.spec)
-        }
+    def recheck(self, job: Job, now_s: float) -> None:
+        """Review the job if a worker should now be left out, or let back in."""
+        exclusions = fitness.exclusions(job, now_s)
+        if any(assignment.admission.exclusion is not exclusion for assignment, exclusion in exclusions.items()):
+            self.review(job, now_s)
+
+    def review(self, job: Job, now_s: float) -> None:
+        """Call when one of the job's workers has come, gone or been blocked."""
         job.forget_plan()
         self._placement.set_due(True)
-        for assignment in present:
-            # If every worker is quarantined, use them all rather than stall the job.
-            assignment.admission.set_quarantined(len(unfit) < len(present) and assignment in unfit)
+        for assignment, exclusion in fitness.exclusions(job, now_s).items():
+            if exclusion is not None and assignment.admission.exclusion is None and assignment.share.sent:
+                assignment.worker.send(Recall(job.handle))
+            assignment.admission.exclude(exclusion)
         if job.round is None:
             return
         self._dispatcher.invalidate(job)
         for assignment in job.assignments.values():
-            if assignment.takes_work:
-                self._dispatcher.wake(assignment)
-            else:
+            if not assignment.takes_work:
                 self._dispatcher.withdraw(assignment)
-        self.say_why_waiting(job, has_workers=bool(present))
+            self._dispatcher.wake(assignment)
+        self.say_why_waiting(job, has_workers=bool(job.working()))
 
     def place(self, now_s: float) -> None:
         """Let the jobs that wait for memory or for a turn have what has come free."""
         for job in self._placement.review(now_s):
-            self.review(job)
+            self.review(job, now_s)
         self._placement.set_due(False)
         for job in self._cluster.running:
             self.say_why_waiting(job, has_workers=False)
@@ -74,13 +77,17 @@ class Assigner:
         """Tell the client what keeps its round from running, or that nothing does. `has_workers` saves looking."""
         reason, kind = "", WaitReason.WORKERS
         if not has_workers or self._placement.is_blocking:
-            usable = [
-                each
-                for each in job.assignments.values()
-                if each.worker.takes_work and not each.admission.is_quarantined
-            ]
-            if usable:
+            present = [each for each in job.assignments.values() if each.worker.takes_work]
+            if usable := [each for each in present if each.admission.exclusion in (None, Exclusion.LATE)]:
                 reason, kind = self._placement.why_blocked(job, usable)
+            elif present:
+                reason = f"those that are connected fail it ({needs.by_reason(map(_error_of, present))})"
             else:
                 reason, kind = needs.why_no_worker(job, self._cluster.workers.values())
         job.say_waiting(reason, kind)
+
+
+def _error_of(assignment: Assignment) -> tuple[str, str]:
+    name = assignment.worker.name
+    failure = assignment.job.preparation.failures.get(name)
+    return name, assignment.health.error if failure is None else failure.text

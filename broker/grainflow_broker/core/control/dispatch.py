@@ -8,7 +8,8 @@ from grainflow_broker.core.control import migration
 from grainflow_broker.core.control.inputs import InputCache, pull_items
 from grainflow_broker.core.state.grains import SentBatch
 from grainflow_broker.core.state.model import Assignment, Job, Round
-from grainflow_protocol.wire.messages import Batch, Recall
+from grainflow_broker.core.state.readiness import Stage
+from grainflow_protocol.wire.messages import Batch, Prepare, Recall
 from grainflow_protocol.wire.spans import Span
 
 _READ_AHEAD_S = 0.1
@@ -53,6 +54,9 @@ class Dispatcher:
     def share_out(self, job: Job, now_s: float) -> None:
         """Queue a new round's grains by its plan. A stream has no plan: its workers take from the pool in order."""
         demand, working = self._demands[job], job.working()
+        for assignment in job.assignments.values() if len(working) < len(job.assignments) else ():
+            if assignment.needs_trial:
+                self.wake(assignment)
         if job.spec.in_order or not working:
             demand.wants_work = dict.fromkeys(working)
             self.wake_job(job)
@@ -72,7 +76,7 @@ class Dispatcher:
             for span in spans:
                 migration.place(assignment, span, now_s)
         for assignment in working:
-            if assignment.share.queue:
+            if assignment.share.queue or assignment.readiness.stage is Stage.WANTED:
                 self.wake(assignment)
             else:
                 demand.wants_work[assignment] = None
@@ -145,15 +149,21 @@ class Dispatcher:
             if tries or assignment.share.queue or demand.round.failures.retrying:
                 before = self.batch_count
                 self._feed(assignment, now_s)
-                tries -= bool(tries) and self.batch_count == before
+                is_fruitless = self.batch_count == before and assignment.takes_work
+                tries -= bool(tries) and is_fruitless and not assignment.readiness.is_preparing
 
     def _feed(self, assignment: Assignment, now_s: float) -> None:
         job, share = assignment.job, assignment.share
         demand = self._demands.get(job)
-        if demand is None or not assignment.takes_work or assignment.worker not in job.assignments:
+        if demand is None or job.assignments.get(assignment.worker) is not assignment:
             return
         demand.wants_work.pop(assignment, None)
         if assignment.admission.waits_for:
+            return
+        if not (takes_work := assignment.takes_work) or not assignment.readiness.is_ready or job.is_stalled:
+            if takes_work or assignment.needs_trial:
+                demand.wants_work[assignment] = None
+                self._feed_unproven(assignment, demand, now_s)
             return
         if demand.sends_whole_shares and share.queue and not share.sent and self._send_share(assignment, demand, now_s):
             demand.wants_work[assignment] = None
@@ -163,6 +173,43 @@ class Dispatcher:
                 demand.wants_work[assignment] = None
                 return
 
+    def _feed_unproven(self, assignment: Assignment, demand: _Demand, now_s: float) -> None:
+        """Have a worker load the job if there is something for it, or give one that keeps failing its trial."""
+        job, readiness = assignment.job, assignment.readiness
+        if job.is_stalled or readiness.is_preparing or not job.grains.unsent:
+            return
+        if assignment.needs_trial:
+            self._send_trial(assignment, demand.round, now_s)
+        elif readiness.stage is Stage.WANTED or _could_take(assignment, demand.round, demand.forecast(now_s), now_s):
+            self._ask_to_load(assignment, now_s)
+
+    def _ask_to_load(self, assignment: Assignment, now_s: float) -> None:
+        assignment.readiness.want()
+        if self._inputs.send_program(assignment):
+            assignment.start_clocks(now_s)
+            assignment.readiness.ask(now_s)
+            assignment.worker.send(Prepare(assignment.job.handle))
+
+    def _send_trial(self, suspect: Assignment, round: Round, now_s: float) -> None:
+        job, share = suspect.job, suspect.share
+        if share.sent or round.spec.collect or not suspect.health.is_due_for_trial(now_s):
+            if share.queue:  # state that was on its way has landed
+                job.grains.release(share)
+                self.wake_job(job)
+            return
+        if not suspect.readiness.is_ready:
+            self._ask_to_load(suspect, now_s)
+            return
+        if (span := _front(suspect) or _take_trial(suspect, round, now_s)) is None:
+            return
+        start, stop = span[0], round.failures.batch_stop(span[0], min(span[1], span[0] + (job.spec.group or 1)))
+        if (reach := self._inputs.prepare(suspect, round, start, stop)) == start:
+            pull_items(suspect, start, stop, stop - start, 1)
+            return
+        suspect.health.start_trial(now_s)
+        self._send(suspect, start, reach, _even_allowance(job), now_s)
+        self.wake(suspect)  # to give up the rest of its queue, if any
+
     def _send_share(self, assignment: Assignment, demand: _Demand, now_s: float) -> bool:
         """In a brief round, sizing each batch would take longer than running it."""
         job, queue = assignment.job, assignment.share.queue
@@ -171,7 +218,7 @@ class Dispatcher:
             return False
         if self._inputs.prepare(assignment, demand.round, start, stop) < stop:
             return False
-        self._send(assignment, start, stop, job.spec.window_bytes // (2 * len(job.assignments) + 2), now_s)
+        self._send(assignment, start, stop, _even_allowance(job), now_s)
         return True
 
     def _send_batch(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> bool:
@@ -190,7 +237,9 @@ class Dispatcher:
         stop = batches.batch_stop(assignment, round, forecast, start, end, now_s)
         if job.spec.group:
             stop = min(stop + -stop % job.spec.group, end)
-        if failures.retrying or failures.suspects:
+        if failures.retrying.count or failures.doubted.count:
+            if assignment.worker.load.doubted and start in failures.doubted:
+                return False
             stop = failures.batch_stop(start, stop)
         stop = self._inputs.prepare(assignment, round, start, stop)
         if stop < end:
@@ -202,6 +251,8 @@ class Dispatcher:
     def _next_of_share(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
         """The front of the worker's queue, which is refilled from the pool or from a slower worker."""
         job, share = assignment.job, assignment.share
+        if round.failures.retrying.count and (retry := retries.next_for(assignment, round, now_s)) is not None:
+            return retry
         if _front(assignment) is not None:
             if stealing.should_leave(assignment, round, forecast, share.queue[0][0], now_s):
                 if not share.sent:
@@ -214,18 +265,15 @@ class Dispatcher:
             if theft.victim is not None:
                 job.grains.release_last(theft.victim.share, theft.span[0])
             migration.place(assignment, theft.span, now_s)
-        while (span := _front(assignment)) is not None and span[0] in round.failures.retrying:
-            if (other := retries.better_than(assignment, round, span[0])) is None:
-                break
-            migration.place(other, job.grains.release_first(share), now_s)
-            self.wake(other)
-        return span
+        return _front(assignment)
 
     def _send(self, assignment: Assignment, start: int, stop: int, result_bytes: int, now_s: float) -> None:
         job = assignment.job
         self.batch_count += 1
         assignment.start_clocks(now_s)
         batch = job.grains.dispatch(assignment.share, self.batch_count, start, stop, now_s)
+        if batch.round.failures.doubted.count and start in batch.round.failures.doubted:
+            job.grains.doubt(assignment.share, batch)
         _tell_worker(assignment, self.batch_count, batch, result_bytes)
         self._inputs.release(job, start, stop)
 
@@ -242,7 +290,7 @@ class Dispatcher:
         idle = [
             each
             for each in demand.wants_work
-            if not (each.share.sent or each.admission.waits_for or each.worker.silent_s(now_s))
+            if each.takes_work and not (each.share.sent or each.admission.waits_for or each.worker.is_busy)
         ]
         # A stream's pull stays open for as long as its source has nothing more, so only other jobs wait for theirs.
         if idle and not demand.round.spec.collect and (job.spec.in_order or not job.blobs.pulls):
@@ -269,7 +317,10 @@ class Dispatcher:
     def _send_copy(self, helper: Assignment, forecast: Forecast, original: SentBatch[Round], now_s: float) -> None:
         job, round = helper.job, original.round
         start, stop = original.remaining.first()
-        if not job.grains.undelivered.covers(start, stop):
+        if not job.grains.undelivered.covers(start, stop) or job.is_stalled:
+            return
+        if not helper.readiness.is_ready:
+            self._ask_to_load(helper, now_s)
             return
         if (reach := self._inputs.prepare(helper, round, start, stop)) < stop:
             pull_items(helper, reach, stop, stop - reach, 1)
@@ -294,8 +345,39 @@ def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], r
             result_bytes=result_bytes,
             isolated=bool(round.failures.suspects) and start in round.failures.suspects,
             hold=spec.reduces and job.results.may_hold and not spec.in_order and not spec.speculate,
+            failure_limit=_failure_limit(assignment, round),
         )
     )
+
+
+def _take_trial(suspect: Assignment, round: Round, now_s: float) -> Span | None:
+    """Set a grain apart for a worker that keeps failing. In a stream it stays in the pool."""
+    if suspect.is_receiving_state or suspect.worker.silent_s(now_s) > _OVERDUE_S:
+        return None
+    if (theft := stealing.choose_trial(suspect, round)) is None or suspect.job.spec.in_order:
+        return theft and theft.span
+    if theft.victim is not None:
+        suspect.job.grains.release_first(theft.victim.share, theft.span[1])
+    migration.place(suspect, theft.span, now_s)
+    return _front(suspect)
+
+
+def _failure_limit(assignment: Assignment, round: Round) -> int:
+    if assignment.health.is_suspect:
+        return int(assignment.admission.exclusion is not None)  # otherwise nobody else could take its grains
+    return assignment.health.limit if assignment.job.judges_workers(round) else 0
+
+
+def _even_allowance(job: Job) -> int:
+    return job.spec.window_bytes // (2 * len(job.assignments) + 2)
+
+
+def _could_take(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> bool:
+    if assignment.job.spec.in_order:
+        return _next_in_order(assignment, round, forecast, now_s) is not None
+    if assignment.share.queue or retries.next_for(assignment, round, now_s) is not None:
+        return True
+    return stealing.choose_more(assignment, round, forecast, now_s) is not None
 
 
 def _front(assignment: Assignment) -> Span | None:
@@ -305,7 +387,8 @@ def _front(assignment: Assignment) -> Span | None:
 
 
 def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:
-    return assignment.worker.silent_s(now_s) > 0, not assignment.timing.is_on_trial, assignment.pace.seconds
+    is_on_trial = assignment.timing.is_on_trial or assignment.health.is_suspect
+    return assignment.worker.silent_s(now_s) > 0, not is_on_trial, assignment.pace.seconds
 
 
 def _next_in_order(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
@@ -313,16 +396,14 @@ def _next_in_order(assignment: Assignment, round: Round, forecast: Forecast, now
     is_busy_with_another_job = (
         not assignment.share.sent and assignment.worker.silent_s(now_s) > _OVERDUE_S + assignment.timing.latency_s
     )
-    if is_busy_with_another_job and any(
-        each.takes_work and not each.worker.load.batches for each in forecast.assignments
-    ):
+    if is_busy_with_another_job and any(each.takes_work and not each.worker.is_busy for each in forecast.assignments):
         return None
-    for start, stop in assignment.job.grains.pool:
-        while start < stop and start in round.failures.retrying and retries.better_than(assignment, round, start):
-            start += 1
-        if start < stop:
-            return None if stealing.should_leave(assignment, round, forecast, start, now_s) else (start, stop)
-    return None
+    untried = retries.first_untried(round, assignment.job.grains.pool)
+    if untried is not None and stealing.should_leave(assignment, round, forecast, untried[0], now_s):
+        untried = None
+    if round.failures.retrying.count and (retry := retries.next_for(assignment, round, now_s)) is not None:
+        return min(retry, untried or retry)
+    return untried
 
 
 def _read_ahead(assignment: Assignment, forecast: Forecast, start: int, stop: int) -> None:

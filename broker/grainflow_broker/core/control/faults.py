@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core.balance import retries
-from grainflow_broker.core.control import migration
+from grainflow_broker.core.control import migration, notices
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.lifecycle import JobLifecycle
+from grainflow_broker.core.control.loading import Loader
 from grainflow_broker.core.state.costs import Sample
-from grainflow_broker.core.state.model import Assignment, Cluster, Job, Round
+from grainflow_broker.core.state.failures import DEATHS, LOSSES
+from grainflow_broker.core.state.model import AWAIT_RETURN_S, AWAIT_WORKER_S, Assignment, Cluster, Round
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
-from grainflow_protocol.wire.messages import Cause, Died, Failed, Raised, Suspect, Warn
+from grainflow_protocol.wire.messages import Cause, Died, Failed, Raised, Suspect, plain_text
+
+_LONG_BATCH_S = 60.0  # one that has run this long may simply outlive its hosts
+_LONG_BATCH_WEIGHT = 0.25
+_IDLE_DEATH_WEIGHT = 2.0  # a process that dies with no grain running was most likely receiving one
 
 
 class Faults:
-    def __init__(self, cluster: Cluster, lifecycle: JobLifecycle, dispatcher: Dispatcher, assigner: Assigner) -> None:
-        self._quarantine = cluster.quarantine
+    def __init__(
+        self, cluster: Cluster, lifecycle: JobLifecycle, dispatcher: Dispatcher, assigner: Assigner, loader: Loader
+    ) -> None:
+        self._health = cluster.health
         self._lifecycle = lifecycle
         self._dispatcher = dispatcher
         self._assigner = assigner
+        self._loader = loader
 
-    def passed(self, assignment: Assignment, round: Round, ran: list[Sample], now_s: float) -> None:
-        """These grains were not at fault, so the workers that failed them earlier may be."""
-        name = assignment.worker.name
-        self._quarantine.succeeded(name)
-        for start, stop, _ in ran if round.failures.retrying.count else ():
-            for other in sorted(round.failures.passed(start) - {name}) if stop - start == 1 else ():
-                if self._quarantine.passed_elsewhere(other, assignment.job.spec, now_s):
-                    self._assigner.review_all()
+    def passed(self, assignment: Assignment, round: Round, ran: list[Sample], grains: int, now_s: float) -> None:
+        was_suspect = assignment.health.is_suspect
+        assignment.health.passed(grains)
+        for start, _, _ in ran if round.failures.retries else ():
+            round.failures.forget(start)
+        if was_suspect:
+            self._assigner.recheck(assignment.job, now_s)
+
+    # Exceptions
 
     def raised(self, assignment: Assignment, raised: Raised, payload: Payload, now_s: float) -> None:
+        job, name = assignment.job, assignment.worker.name
+        if raised.is_loading or raised.cause is Cause.SETUP_OUT_OF_MEMORY:
+            self._loader.raised(assignment, raised, payload, now_s)
+        elif raised.cause is not Cause.JOB:
+            self._grain_raised(assignment, raised, payload, now_s)
+        elif job.round is not None and job.round.spec.serial == raised.serial:
+            self._lifecycle.fail_round(
+                job, Failed(job.id, raised.serial, name, raised.index, Cause.JOB), payload, now_s
+            )
+
+    def _grain_raised(self, assignment: Assignment, raised: Raised, payload: Payload, now_s: float) -> None:
         job, index, worker = assignment.job, raised.index, assignment.worker
-        if raised.cause in (Cause.JOB, Cause.SETUP_OUT_OF_MEMORY):
-            self._job_raised(assignment, raised, payload, now_s)
-            return
         if (batch := assignment.share.sent.get(raised.batch)) is None:
             return
         round = batch.round
@@ -45,40 +62,41 @@ class Faults:
             assignment.note_batch_ended()
         if job.spec.rounds:
             migration.note_ran(assignment, round, index, index + 1)
+        is_retried = raised.cause is Cause.INTERRUPTED or (
+            round is job.round and self._judge_exception(assignment, round, raised, now_s)
+        )
+        if is_retried and job.is_staged:  # the grain may have stopped half way through a step
+            migration.drop_state(job, (index, index + 1))
         if round is not job.round:
             self._lifecycle.start_when_settled(job, now_s)
-        elif self._deserves_retry(assignment, round, raised):
-            if job.is_staged:  # the grain may have stopped half way through a step
-                migration.drop_state(job, (index, index + 1))
-            job.grains.requeue(assignment.share, index, keep=assignment.keeps_returned_grains)
+        elif is_retried:
+            keep = assignment.keeps_returned_grains and index not in round.failures.retrying
+            job.grains.requeue(assignment.share, index, keep=keep)
             self._dispatcher.note_requeued(job)
         else:
             failed = Failed(job.id, round.spec.serial, worker.name, index, Cause.RAISED)
             self._fail_grain(assignment, round, failed, payload, now_s)
 
-    def _deserves_retry(self, assignment: Assignment, round: Round, raised: Raised) -> bool:
-        job, worker = assignment.job, assignment.worker
-        if raised.cause is Cause.CROWDED:
-            return True
-        if raised.cause is Cause.OUT_OF_MEMORY:
-            round.failures.ran_out_of_memory(raised.index, worker.hardware.memory)
-            return bool(retries.candidates(job, round, raised.index))
-        if not job.spec.retries:
-            return False
-        self._quarantine.failed(worker.name, None)
-        return round.failures.failed(raised.index, worker.name, Cause.RAISED)
+    def _judge_exception(self, assignment: Assignment, round: Round, raised: Raised, now_s: float) -> bool:
+        """Returns whether the grain is tried again."""
+        job, worker, index = assignment.job, assignment.worker, raised.index
+        too_small = worker.hardware.memory if raised.cause is Cause.OUT_OF_MEMORY else 0
+        has_larger = too_small and any(other.worker.hardware.memory > too_small for other in job.working())
+        is_free = _is_known_to_fail(assignment, round, index) or bool(has_larger)
+        is_first_here = round.failures.note_failed(index, worker.name, worker.hello.host, now_s, too_small=too_small)
+        if is_first_here and job.judges_workers(round):
+            self._count_against(assignment, round, plain_text(raised.text, 500) or "an exception", now_s)
+        return is_free or round.failures.use_try(index, Cause.RAISED)
 
-    def _job_raised(self, assignment: Assignment, raised: Raised, payload: Payload, now_s: float) -> None:
-        job, worker = assignment.job, assignment.worker
-        larger = (other for other in job.working() if other.worker.hardware.memory > worker.hardware.memory)
-        if raised.cause is Cause.SETUP_OUT_OF_MEMORY and any(larger):
-            if not assignment.admission.is_too_small:
-                job.client.send(Warn(f"{job.spec.name} runs without {worker.name}, where its setup ran out of memory"))
-            assignment.admission.mark_too_small()
-            self._assigner.review(job)
-        elif (round := job.round) is not None and round.spec.serial == raised.serial:
-            failed = Failed(job.id, round.spec.serial, worker.name, raised.index, Cause.JOB)
-            self._fail_round(job, round, failed, payload, now_s)
+    def _count_against(self, assignment: Assignment, round: Round, error: str, now_s: float) -> None:
+        health = assignment.health
+        before = health.is_suspect, health.is_set_aside
+        health.failed(error, assignment.others_health(), now_s)
+        if health.is_set_aside:
+            self._health.note_set_aside(assignment.worker.name, health)
+        if before != (health.is_suspect, health.is_set_aside):
+            self._assigner.recheck(assignment.job, now_s)
+            notices.warn_about_workers(assignment.job, round, now_s)
 
     def _fail_grain(self, assignment: Assignment, round: Round, failed: Failed, payload: Payload, now_s: float) -> None:
         job = assignment.job
@@ -89,39 +107,72 @@ class Faults:
             job.client.send(failed, payload)
         self._lifecycle.check_progress(job, now_s)
 
-    def _fail_round(self, job: Job, round: Round, failed: Failed, payload: Payload, now_s: float) -> None:
-        job.client.send(failed, payload)
-        round.failures.spoil()
-        self._lifecycle.stop_round(job, now_s)
+    # Deaths
 
     def blame(self, assignment: Assignment, died: Died, now_s: float) -> None:
         """Note what the worker was running when it died. Call before `lose`."""
-        for suspect in died.suspects:
-            if suspect.job == assignment.job.handle and (round := assignment.job.round) is not None:
-                self._blame_one(assignment, round, died, suspect, now_s)
+        if died.is_deliberate:
+            return
+        job = assignment.job
+        own = [suspect for suspect in died.suspects if suspect.job == job.handle]
+        if any(suspect.stop <= suspect.start for suspect in own) or (
+            assignment.readiness.is_preparing and not died.suspects
+        ):
+            self._loader.lost(assignment, died.how, 1 / DEATHS, now_s)
+            return
+        for suspect in own:
+            if job.round is not None:
+                self._blame_one(assignment, job.round, died, suspect, now_s)
+        if died.suspects:
+            self._count_loss(assignment, died.how, 1.0, now_s, is_explained=True)
+        else:
+            self._count_loss(assignment, died.how, _IDLE_DEATH_WEIGHT, now_s)
 
     def _blame_one(self, assignment: Assignment, round: Round, died: Died, suspect: Suspect, now_s: float) -> None:
-        job, name, index = assignment.job, assignment.worker.name, suspect.start
+        job, worker, index = assignment.job, assignment.worker, suspect.start
         batches = [batch for batch in assignment.share.sent.values() if batch.round is round]
-        if suspect.stop <= index and batches:
-            if not round.failures.setup_died(len(job.assignments)):
-                failed = Failed(job.id, round.spec.serial, name, 0, Cause.SETUP_LOST, died.how)
-                self._fail_round(job, round, failed, NO_PAYLOAD, now_s)
-            return
         if not any(batch.remaining.within(index, suspect.stop) for batch in batches):
             return
         round.failures.suspect(index, suspect.stop)
         if len(died.suspects) > 1 or suspect.stop > index + 1:
             return  # only a grain that was running alone can be found guilty
-        self._quarantine.failed(name, died.how)
+        is_free = _is_known_to_fail(assignment, round, index)
+        if round.failures.note_failed(index, worker.name, worker.hello.host, now_s):
+            self._count_against(assignment, round, f"its process {plain_text(died.how, 500)}", now_s)
         cause = Cause.TIMEOUT if died.timed_out else Cause.LOST
-        if not round.failures.failed(index, name, cause):
-            failed = Failed(job.id, round.spec.serial, name, index, cause, died.how)
+        if not (is_free or round.failures.use_try(index, cause)):
+            failed = Failed(job.id, round.spec.serial, worker.name, index, cause, died.how)
             self._fail_grain(assignment, round, failed, NO_PAYLOAD, now_s)
+
+    def vanished(self, assignment: Assignment, how: str, weight: float, now_s: float) -> None:
+        """The worker has gone, and nobody can say what it was running. Call before `lose`."""
+        if assignment.readiness.is_preparing and assignment.job.gang is None:
+            self._loader.lost(assignment, how, weight / LOSSES, now_s)
+        self._count_loss(assignment, how, weight, now_s)
+
+    def _count_loss(
+        self, assignment: Assignment, how: str, weight: float, now_s: float, *, is_explained: bool = False
+    ) -> None:
+        job, worker = assignment.job, assignment.worker
+        for batch in list(assignment.share.sent.values()):
+            if (round := batch.round) is not job.round:
+                continue
+            is_long = now_s - batch.sent_s > _LONG_BATCH_S
+            own_weight = weight * (_LONG_BATCH_WEIGHT if is_long else 1)
+            index = batch.remaining.first()[0]
+            if round.failures.lost(batch.remaining, own_weight, is_explained=is_explained):
+                failed = Failed(job.id, round.spec.serial, worker.name, index, Cause.LOST, how)
+                self._fail_grain(assignment, round, failed, NO_PAYLOAD, now_s)
+            elif (
+                batch.is_doubted and batch.remaining.count == 1 and index in job.grains.undelivered and not is_explained
+            ):
+                round.failures.note_failed(index, worker.name, worker.hello.host, now_s)  # another host may have room
 
     def lose(self, assignment: Assignment, now_s: float) -> None:
         """The worker has gone, and all that it had of this job is to be done elsewhere."""
-        job = assignment.job
+        job, name = assignment.job, assignment.worker.name
+        if not (assignment.health.is_suspect or name in job.preparation.failures):
+            job.preparation.expect(name, now_s + (AWAIT_WORKER_S if assignment.pace.is_measured else AWAIT_RETURN_S))
         if job.round is not None:
             self._dispatcher.withdraw(assignment)
         if assignment.share.held:
@@ -130,5 +181,11 @@ class Faults:
             self._dispatcher.note_requeued(job)
         migration.abandon_moves_from(assignment, now_s)
         self._lifecycle.check_progress(job, now_s)
-        self._assigner.review(job)
+        self._assigner.review(job, now_s)
         self._lifecycle.start_when_settled(job, now_s)
+
+
+def _is_known_to_fail(assignment: Assignment, round: Round, index: int) -> bool:
+    """Whether this was the trial of a worker that is set aside, whose failure costs the grain nothing."""
+    is_trial = assignment.health.is_set_aside and assignment.admission.exclusion is not None
+    return is_trial and index not in round.failures.retrying

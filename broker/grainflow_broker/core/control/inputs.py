@@ -58,15 +58,19 @@ class InputCache:
             self.cached_bytes -= size
             job.blobs.evict(kind, start)
 
+    def send_program(self, assignment: Assignment) -> bool:
+        """Returns whether the worker has it now."""
+        assignment.load()
+        return self._send(assignment, BlobKind.PROGRAM, 0)
+
     def prepare(self, assignment: Assignment, round: Round, start: int, stop: int) -> int:
         """Send the worker what it lacks for a batch. Returns how far the batch can reach now: perhaps `start`."""
         job, spec = assignment.job, round.spec
-        assignment.load()
         is_resident = False
         if job.is_staged:
             _, stop, home = job.homes.pieces(start, stop)[0]
             is_resident = home is assignment
-        is_ready = self._send(assignment, BlobKind.PROGRAM, 0)
+        is_ready = self.send_program(assignment)
         if spec.has_arguments:
             is_ready &= self._send(assignment, BlobKind.ARGUMENTS, spec.serial)
         if job.spec.state is State.CARRIED and spec.number and not is_resident:

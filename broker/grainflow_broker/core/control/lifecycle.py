@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from grainflow_broker.core.balance import learning, shares
-from grainflow_broker.core.control import migration, records
+from grainflow_broker.core.control import migration, notices, records
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.inputs import InputCache, drop_stray_blocks
 from grainflow_broker.core.control.stopping import Stopper
 from grainflow_broker.core.placement.placement import Placement
-from grainflow_broker.core.state.model import Assignment, Client, Cluster, Job, Round
+from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Client, Cluster, Job, Round
 from grainflow_protocol.errors import ProtocolError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
-from grainflow_protocol.wire.link import payload_bytes
+from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.spans import Span
 
 
@@ -58,7 +58,8 @@ class JobLifecycle:
                 return
             self.close(job, now_s)
         self._last_handle += 1
-        self._cluster.add_job(job := Job(client, message, self._last_handle, now_s))
+        record = self._cluster.health.of(message.spec.function, message.spec.name)
+        self._cluster.add_job(job := Job(client, message, self._last_handle, record, now_s))
         self._assigner.add_job(job)
 
     def suspend(self, job: Job, now_s: float) -> None:
@@ -95,6 +96,10 @@ class JobLifecycle:
             raise ProtocolError("a stream has no rounds and no state")
         if submit.round.base != job.blobs.base:
             self._inputs.rebase(job, submit.round.base)
+        if submit.round.serial > 1 and not (job.past or job.rounds_run):
+            job.preparation.expect(
+                "", now_s + AWAIT_RETURN_S
+            )  # after a restart, the sound workers may be the last back
         job.submit(submit)
         self.start_when_settled(job, now_s)
 
@@ -107,6 +112,10 @@ class JobLifecycle:
             return
         is_step = job.spec.state is m.State.CARRIED and not submit.round.collect
         missing = _still_to_step(job, submit) if is_step else submit.missing
+        if job.has_doubts:
+            if all(worker.name in job.preparation.failures for worker in job.assignments):
+                job.preparation.start_afresh()
+            self._assigner.recheck(job, now_s)
         round = self._cluster.start_round(job, submit.round, missing, now_s)
         self._dispatcher.start_round(job, round)
         if not job.grains.undelivered.count:
@@ -143,7 +152,15 @@ class JobLifecycle:
             for assignment in job.assignments.values():
                 flush(assignment)
 
+    def fail_round(self, job: Job, failed: m.Failed, payload: Payload, now_s: float) -> None:
+        assert job.round is not None
+        job.client.send(failed, payload)
+        job.round.failures.spoil()
+        self.stop_round(job, now_s)
+
     def _finish_round(self, job: Job, round: Round, now_s: float) -> None:
+        if job.has_doubts:
+            notices.warn_about_workers(job, round, now_s, is_ending=True)
         if not round.spec.collect and job.gang is None:  # ranks wait for one another, which hides their speeds
             job.count_round()
             # Paces follow each report. Beyond that, one more round that was as brief as expected teaches nothing.

@@ -11,13 +11,15 @@ from grainflow_broker.core.control.gangs import Gangs
 from grainflow_broker.core.control.lifecycle import JobLifecycle, flush
 from grainflow_broker.core.state.connection import Connection
 from grainflow_broker.core.state.model import Client, Cluster, Fetcher, Peer, Supervisor, Worker
+from grainflow_protocol import VERSION
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire import messages as m
 
 log = logging.getLogger("grainflow.broker")
 
 _DEATH_REPORT_S = 0.5  # how long a supervisor has to say why its worker's link dropped
+_LINK_LOSS_WEIGHT = 0.25  # a grain is seldom the cause where the supervisor is still there
 _OTHER_PEERS = {"client": Client, "supervisor": Supervisor, "fetcher": Fetcher}
 
 
@@ -59,12 +61,12 @@ class Membership:
         self._welcome(worker := Worker(connection, hello, hello.hardware, name, now_s), name)
         self._note_reading(worker, now_s)
         log.info("worker %s joined", name, extra={"worker": name})
-        self._assigner.add_worker(worker)
+        self._assigner.add_worker(worker, now_s)
 
     def _welcome(self, peer: Peer, name: str) -> None:
         self.peers[peer.connection] = peer
         self._cluster.add_peer(peer)
-        peer.send(m.Welcome(name, self._silence_s))
+        peer.send(m.Welcome(name, self._silence_s, VERSION, features.ALL))
 
     def _free_name(self, wanted: str, now_s: float) -> str:
         for worker in [worker for worker in self.missing if worker.name == wanted]:
@@ -102,9 +104,9 @@ class Membership:
             for worker in [worker for worker in self.missing if worker.hello.supervisor == peer.hello.id]:
                 self._remove_worker(worker, now_s)
         elif isinstance(peer, Worker):
-            if peer.load.batches and peer.hello.supervisor in self._cluster.supervisors:
+            if peer.is_busy and peer.hello.supervisor in self._cluster.supervisors:
                 self.missing[peer] = now_s
-                self._assigner.review_all()
+                self._assigner.review_all(now_s)
             else:
                 self._remove_worker(peer, now_s)
 
@@ -129,7 +131,7 @@ class Membership:
         for assignment in list(worker.assignments.values()):
             self._faults.blame(assignment, died, now_s)
         self.expel(worker.connection, "its supervisor reported it dead", now_s)
-        self._remove_worker(worker, now_s)
+        self._remove_worker(worker, now_s, is_explained=True)
 
     def remove_missing(self, now_s: float) -> None:
         """Give up on the workers whose supervisors have had time to report a death, and have not."""
@@ -137,25 +139,29 @@ class Membership:
             if now_s - since_s >= _DEATH_REPORT_S:
                 self._remove_worker(worker, now_s)
 
-    def _remove_worker(self, worker: Worker, now_s: float) -> None:
+    def _remove_worker(self, worker: Worker, now_s: float, *, is_explained: bool = False) -> None:
         if self._cluster.workers.get(worker.hello.id) is not worker:
             return
         log.info("worker %s left", worker.name, extra={"worker": worker.name})
         self._gangs.lose(worker, "fell silent, or lost its link to the broker", now_s)
+        has_host = worker.hello.supervisor in self._cluster.supervisors
+        how, weight = ("lost its link", _LINK_LOSS_WEIGHT) if has_host else ("vanished together with its host", 1.0)
+        for assignment in [] if is_explained or worker.is_draining else list(worker.assignments.values()):
+            self._faults.vanished(assignment, how, weight, now_s)
         self._cluster.remove_peer(worker)
         self.missing.pop(worker, None)
         self._draining.pop(worker, None)
         while worker.assignments:
             self._faults.lose(next(iter(worker.assignments.values())), now_s)
         for job in [job for job in self._cluster.running if job.waiting_for]:
-            self._assigner.review(job)  # the reason for its wait may name this worker
+            self._assigner.review(job, now_s)  # the reason for its wait may name this worker
 
     def drain(self, worker: Worker, now_s: float) -> None:
         """The worker takes no more grains, and is dismissed once it has handed everything over."""
         worker.drain()
         self._draining[worker] = None
         self._gangs.lose(worker, "was told to leave", now_s)
-        self._assigner.review_all()
+        self._assigner.review_all(now_s)
 
     def dismiss_drained(self, now_s: float) -> None:
         for worker in list(self._draining):

@@ -24,6 +24,10 @@ def place(taker: Assignment, span: Span, now_s: float) -> None:
             job.grains.enqueue(taker.share, (start, stop))
         elif home.takes_work and not taker.can_adopt_from(home):
             job.grains.enqueue(home.share, (start, stop))
+        elif (
+            not taker.readiness.is_ready
+        ):  # it may never be, so the grains stay in the pool and their state where it is
+            taker.readiness.want()
         else:
             job.grains.await_state(taker.share, (start, stop))
             job.homes.add_move((start, stop), home, taker)
@@ -79,7 +83,8 @@ def _end(move: Move[Assignment], runner: Assignment) -> None:
     job = runner.job
     job.homes.end_move(move)
     job.forget_plan()
-    job.grains.state_arrived(move.taker.share, move.span, runner.share if runner.takes_work else None)
+    is_wanted = runner.takes_work or runner.needs_trial
+    job.grains.state_arrived(move.taker.share, move.span, runner.share if is_wanted else None)
 
 
 def note_ran(assignment: Assignment, round: Round, start: int, stop: int) -> None:
@@ -132,7 +137,8 @@ def evacuate(leaving: Assignment, now_s: float) -> bool:
     spans = job.homes.spans_on(leaving)
     if job.homes.moves:
         return not leaving.is_receiving_state and not spans
-    takers = [taker for taker in job.working() if taker.can_adopt_from(leaving)] or job.working()
+    ready = [taker for taker in job.working() if taker.readiness.is_ready] or job.working()
+    takers = [taker for taker in ready if taker.can_adopt_from(leaving)] or ready
     if not takers or not spans or job.homes.is_pinned:
         return True
     # A grain must not be in two moves, so this waits until the round needs nothing more from the worker.

@@ -28,7 +28,9 @@ class Reports:
         round, is_current = batch.round, batch.round is job.round
         ran, grains, seconds = _joined(report.ran)
         self._dispatcher.note_report(assignment, is_on_round=is_current)
-        job.grains.record(share, report.batch, ran, report.returned, keep=assignment.keeps_returned_grains)
+        keep = bool(report.returned) and assignment.keeps_returned_grains
+        keep = keep and report.returned[0][0] not in round.failures.retrying
+        job.grains.record(share, report.batch, ran, report.returned, keep=keep)
 
         latency_s, times = max(now_s - batch.sent_s - report.age_s, 1e-5), report.times
         worker.timing.reported(latency_s, grains, seconds, times.setup_s + times.init_s, now_s)
@@ -39,7 +41,8 @@ class Reports:
         if job.spec.rounds:
             for span in ran:
                 migration.note_ran(assignment, round, *span)
-        round.totals.add_report(worker.name, batch.sent_s, report, grains, seconds, now_s)
+        began_s = assignment.readiness.asked_s if assignment.readiness.asked_s >= round.started_s else batch.sent_s
+        round.totals.add_report(worker.name, began_s, batch.sent_s, report, grains, seconds, now_s)
         if report.value_bytes:
             job.results.note_value(report.value_bytes)
         is_timed = is_current and grains and not round.spec.collect
@@ -54,7 +57,7 @@ class Reports:
         if is_timed:
             work = sum(job.costs.work(*span) for span in ran)
             assignment.timing.observe(report.ran, grains, work, seconds, job.costs)
-            self._faults.passed(assignment, round, report.ran, now_s)
+            self._faults.passed(assignment, round, report.ran, grains, now_s)
         if report.returned:
             assignment.timing.end_trial()  # or a worker that another job ties up would get that grain again and again
             self._dispatcher.note_requeued(job)

@@ -90,7 +90,7 @@ class GangQueue:
             for worker, assignment in job.assignments.items()
             if worker.takes_work and job.declared_bytes <= worker.free_bytes
         ]
-        for usable in [each for each in fitting if not each.admission.is_quarantined], fitting:
+        for usable in [each for each in fitting if each.admission.exclusion is None], fitting:
             for is_gpu in True, False, None:
                 alike = [each for each in usable if is_gpu in (None, each.worker.hardware.is_gpu)]
                 if waiter.room_in(alike) >= waiter.size:
@@ -215,7 +215,7 @@ def _devices(assignments: Iterable[Assignment]) -> set[object]:
 
 def _is_busy(worker: Worker) -> bool:
     is_receiving = any(each.is_receiving_state for each in worker.assignments.values())
-    return bool(worker.load.batches or worker.cancelled) or is_receiving
+    return worker.is_busy or is_receiving
 
 
 def _rank_order(assignment: Assignment) -> tuple[str, int, int, str]:

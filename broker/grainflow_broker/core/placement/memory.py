@@ -19,7 +19,7 @@ def _holders(worker: Worker) -> list[Assignment]:
 
 def idle_s(assignment: Assignment, since_s: float, now_s: float) -> float:
     """How long the job has left this worker unused, counted from `since_s` at the earliest."""
-    if assignment.share.sent or assignment.is_receiving_state or assignment.job.gang is not None:
+    if assignment.is_using_worker or assignment.is_receiving_state or assignment.job.gang is not None:
         return 0.0
     if not assignment.is_loaded and assignment.admission.asked_s is None:
         return math.inf  # it has never used this worker, and has no use for it now

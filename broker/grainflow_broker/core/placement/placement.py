@@ -8,6 +8,7 @@ from __future__ import annotations
 from grainflow_broker.core.placement import memory, needs
 from grainflow_broker.core.placement.gang_queue import Devices, GangQueue
 from grainflow_broker.core.placement.turns import Turn, next_turn
+from grainflow_broker.core.state.admission import Exclusion
 from grainflow_broker.core.state.model import Assignment, Gang, Job, Worker
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import Recall, State, WaitReason, Warn
@@ -79,7 +80,7 @@ class Placement:
                 ordinary.append(assignment)
                 if (wants := wanting.get(job)) is None:
                     wants = wanting[job] = _has_grains_ready(job) or _must_move(job)
-                if not wants or admission.is_quarantined or not worker.takes_work:
+                if not wants or admission.exclusion is Exclusion.CANNOT_LOAD or not worker.takes_work:
                     admission.withdraw()
                 elif admission.asked_s is None or not admission.waits_for:
                     admission.request(now_s)

@@ -46,7 +46,7 @@ def next_turn(turn: Turn | None, assignments: list[Assignment], now_s: float) ->
     turn = turn or Turn(None, 0.0)
     own = [each for each in assignments if _party(each) is turn.owner]
     rivals = [each for each in assignments if _party(each) is not turn.owner and _wants_turn(each)]
-    if any(each.share.sent or _wants_turn(each) for each in own):
+    if any(each.is_using_worker or _wants_turn(each) for each in own):
         turn.worked_s = now_s
     if rivals:
         rival = min(rivals, key=lambda each: each.admission.asked_s or 0.0)
@@ -58,7 +58,7 @@ def next_turn(turn: Turn | None, assignments: list[Assignment], now_s: float) ->
                 each.admission.go_to_back(now_s)
     elif turn.owner and not own:
         turn = Turn(None, 0.0)
-    if turn.began_s is None and not any(each.share.sent for each in assignments if _party(each) is not turn.owner):
+    if turn.began_s is None and not any(each.is_using_worker for each in assignments if _party(each) is not turn.owner):
         turn.began_s = turn.worked_s = now_s
     return turn
 

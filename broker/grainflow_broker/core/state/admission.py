@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import enum
+
 from grainflow_protocol.wire import limits
+
+
+class Exclusion(enum.Enum):
+    """Why a job goes on without a worker."""
+
+    LATE = enum.auto()  # it is still loading the job
+    CANNOT_LOAD = enum.auto()
+    FAILING = enum.auto()  # it gets only trials
 
 
 class Admission:
     def __init__(self, *, needs_memory: bool, is_gang: bool) -> None:
-        self.is_quarantined = False
-        self.is_too_small = False  # the job's setup ran out of memory here
+        self.exclusion: Exclusion | None = None
         self.has_memory = not needs_memory
         self.asked_s: float | None = None  # since when the job has had grains ready and no way to run them here
         self.queued_s = 0.0  # when it asked for the memory that it has
@@ -17,11 +26,13 @@ class Admission:
         self.is_shut_out = is_gang  # it has no share. A gang never has one.
         self.delay_s = 0.0  # it keeps its share, and is expected to start this late
 
-    def set_quarantined(self, is_quarantined: bool) -> None:
-        self.is_quarantined = is_quarantined
+    @property
+    def blocked_s(self) -> float | None:
+        """Since when it has waited for memory or a turn, if it does."""
+        return self.asked_s if self.waits_for else None
 
-    def mark_too_small(self) -> None:
-        self.is_too_small = True
+    def exclude(self, exclusion: Exclusion | None) -> None:
+        self.exclusion = exclusion
 
     def request(self, now_s: float) -> None:
         """Join the queue for memory or a turn, at its back."""

@@ -1,16 +1,35 @@
-"""Which grains have failed in a round and where, and which workers are set aside for it."""
+"""Which grains have failed or been lost in a round, and where."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from grainflow_protocol.wire.messages import Cause, JobSpec
-from grainflow_protocol.wire.spans import Spans
+from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.messages import Cause
+from grainflow_protocol.wire.spans import SpanMap, Spans
 
 # One death may be the OOM killer's choice, or a person's. The same grain at three is no accident.
 DEATHS = 3
-_STRIKES = 3
-QUARANTINE_S = 300.0
+# The same for workers that end with nobody to say what they were running. That is more often chance.
+LOSSES = 8
+_DOUBTFUL_LOSSES = 2
+_NARROWING = 16
+
+
+class Retry:
+    """What is known of a grain that is to be tried again."""
+
+    def __init__(self) -> None:
+        self.causes: list[Cause] = []  # of the failures that count against it
+        self.workers: set[str] = set()  # on which it has failed
+        self.hosts: set[str] = set()
+        self.too_small = 0  # the largest device memory that it ran out of
+        self.failed_s = 0.0
+
+
+class _Loss(NamedTuple):
+    weight: float = 0.0  # of all its losses
+    most_grains: int = limits.GRAINS  # in the next batch
 
 
 class Failures:
@@ -18,106 +37,69 @@ class Failures:
 
     def __init__(self, retries: int) -> None:
         self.retrying = Spans()  # have failed before, so each travels in a batch of its own
+        self.retries: dict[int, Retry] = {}
         self.suspects = Spans()  # were running when a worker died, so they run one at a time
+        self.doubted = Spans()  # may be what ends workers, so a worker has only one batch of them at a time
         self.count = 0  # of the grains that gave the client an error
         self.is_spoiled = False  # the round has failed as a whole
-        self._retries = retries
-        self._causes: dict[int, list[Cause]] = {}
-        self._failed_on: dict[int, set[str]] = {}  # the workers' names
-        self._too_small: dict[int, int] = {}  # the largest device memory that a grain ran out of
-        self._setup_deaths = 0
+        self._allowed = retries
+        self._losses: SpanMap[_Loss] = SpanMap()
 
-    def failed(self, index: int, worker: str, cause: Cause) -> bool:
-        """Returns whether to try the grain again. A death may not be its doing, so deaths use up no retries."""
+    def note_failed(self, index: int, worker: str, host: str, now_s: float, *, too_small: int = 0) -> bool:
+        """Have the grain's next try avoid this worker. Returns whether it is the grain's first failure there."""
         self.retrying.add(index, index + 1)
-        self._failed_on.setdefault(index, set()).add(worker)
-        causes = self._causes.setdefault(index, [])
+        retry = self.retries.get(index) or self.retries.setdefault(index, Retry())
+        is_first = worker not in retry.workers
+        retry.workers.add(worker)
+        retry.hosts.add(host)
+        retry.too_small, retry.failed_s = max(retry.too_small, too_small), now_s
+        return is_first
+
+    def use_try(self, index: int, cause: Cause) -> bool:
+        """Returns whether the grain has another. A death may not be its doing, so deaths use up no retries."""
+        causes = self.retries[index].causes
         causes.append(cause)
         deaths = causes.count(Cause.LOST)
-        return deaths < max(self._retries + 1, DEATHS) and len(causes) - deaths <= self._retries
-
-    def ran_out_of_memory(self, index: int, memory: int) -> None:
-        self._too_small[index] = memory
-        self.retrying.add(index, index + 1)
+        return deaths < max(self._allowed + 1, DEATHS) and len(causes) - deaths <= self._allowed
 
     def suspect(self, start: int, stop: int) -> None:
         self.suspects.add(start, stop)
+        self.doubted.add(start, stop)
 
-    def setup_died(self, workers: int) -> bool:
-        """Returns whether to go on trying."""
-        self._setup_deaths += 1
-        return self._setup_deaths < DEATHS * workers
+    def lost(self, batch: Spans, weight: float, *, is_explained: bool) -> bool:
+        """A batch has gone with its worker. Returns whether it is one grain that this has happened to too often.
 
-    def passed(self, index: int) -> set[str]:
-        """The grain has now run. Returns the workers that failed it for a cause other than their size."""
-        return set() if index in self._too_small else self._failed_on.pop(index, set())
+        Batches that are lost again get smaller, until the cause is alone. A loss that `is_explained` by other grains
+        goes no further than to part these from them.
+        """
+        total = 0.0
+        for start, stop, loss in [piece for span in batch for piece in self._losses.pieces(*span)]:
+            loss = loss or _Loss()
+            if is_explained and loss.weight >= _DOUBTFUL_LOSSES:
+                continue
+            loss = loss._replace(weight=(total := loss.weight + weight))
+            if total >= _DOUBTFUL_LOSSES:
+                self.doubted.add(start, stop)
+                if not is_explained:
+                    loss = loss._replace(most_grains=max(batch.count // _NARROWING, 1))
+            self._losses.assign(start, stop, loss)
+        return batch.count == 1 and total >= LOSSES
+
+    def forget(self, index: int) -> None:
+        if self.retries.pop(index, None) is not None:
+            self.retrying.remove(index, index + 1)
 
     def give_up(self, index: int, *, was_reported: bool) -> None:
-        self._failed_on.pop(index, None)
-        self._causes.pop(index, None)
+        self.forget(index)
         self.count += was_reported
 
     def spoil(self) -> None:
         self.is_spoiled = True
 
-    def is_worth_trying(self, index: int, worker: str, memory: int) -> bool:
-        """Whether a failed grain might pass on this worker."""
-        if index in self._too_small:
-            return memory > self._too_small[index]
-        return worker not in self._failed_on.get(index, ())
-
     def batch_stop(self, start: int, stop: int) -> int:
-        """Cut a batch, so that a grain that has failed travels alone, and suspects travel apart from the rest."""
+        """Cut a batch, so that a grain that has failed travels alone, and doubted ones travel apart from the rest."""
         if start in self.retrying:
             return start + 1
-        if retrying := self.retrying.within(start, stop):
-            stop = retrying[0][0]
-        same = self.suspects.within(start, stop) if start in self.suspects else self.suspects.gaps(start, stop)
-        return same[0][1]
-
-
-class Verdict(NamedTuple):
-    reason: str
-    function: str | None  # None: for every job
-    until_s: float
-
-
-class Quarantine:
-    """Sets aside a worker that keeps failing grains that others then pass. It goes by name, to outlast a restart."""
-
-    def __init__(self) -> None:
-        self.verdicts: dict[str, Verdict] = {}
-        self._streaks: dict[str, tuple[int, str | None]] = {}  # strikes since its last success, and how it died
-
-    def failed(self, name: str, death: str | None) -> None:
-        self._streaks[name] = self._streaks.get(name, (0, None))[0], death
-
-    def succeeded(self, name: str) -> None:
-        if self._streaks:
-            self._streaks.pop(name, None)
-
-    def passed_elsewhere(self, name: str, spec: JobSpec, now_s: float) -> bool:
-        """Returns whether that sets the worker aside."""
-        if name not in self._streaks:
-            return False
-        strikes, death = self._streaks[name]
-        self._streaks[name] = strikes + 1, death
-        if strikes + 1 < _STRIKES:
-            return False
-        del self._streaks[name]
-        reason = f"it failed {_STRIKES} grains of {spec.name} in a row that other workers then passed"
-        # An exception may only mean that this host lacks something which this function needs.
-        function = None if death else spec.function
-        self.verdicts[name] = Verdict(f"{reason} ({death})" if death else reason, function, now_s + QUARANTINE_S)
-        return True
-
-    def excludes(self, name: str, spec: JobSpec) -> bool:
-        verdict = self.verdicts.get(name)
-        return verdict is not None and verdict.function in (None, spec.function)
-
-    def expire(self, now_s: float) -> bool:
-        """Returns whether any worker has come back."""
-        expired = [name for name, verdict in self.verdicts.items() if verdict.until_s <= now_s]
-        for name in expired:
-            del self.verdicts[name]
-        return bool(expired)
+        for spans in self.retrying, self.suspects, self.doubted:
+            stop = (spans.within(start, stop) if start in spans else spans.gaps(start, stop))[0][1]
+        return min(stop, start + (self._losses.owner(start) or _Loss()).most_grains)

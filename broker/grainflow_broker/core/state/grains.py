@@ -24,7 +24,7 @@ Round = TypeVar("Round")
 class SentBatch(Generic[Round]):
     """A batch that its worker has not yet reported in full. It may outlive a cancelled round."""
 
-    __slots__ = ("has_copy", "remaining", "round", "sent_s", "work")
+    __slots__ = ("has_copy", "is_doubted", "remaining", "round", "sent_s", "work")
 
     def __init__(self, round: Round, start: int, stop: int, work: float, now_s: float) -> None:
         self.round = round
@@ -32,15 +32,16 @@ class SentBatch(Generic[Round]):
         self.work = work
         self.sent_s = now_s
         self.has_copy = False
+        self.is_doubted = False  # its grains may be what has ended other workers
 
 
 class Load:
     """One worker's sent batches, counted over all jobs."""
 
-    __slots__ = ("batches",)
+    __slots__ = ("batches", "doubted")
 
     def __init__(self) -> None:
-        self.batches = 0
+        self.batches = self.doubted = 0
 
 
 class Share(Generic[Round]):
@@ -88,7 +89,9 @@ class GrainTable(Generic[Round]):
     def drop_worker(self, share: Share[Round]) -> bool:
         """Put all that it had in the pool. Returns whether any of that had been sent."""
         del self._shares[share]
-        share.load.batches -= len(share.sent)
+        for batch in share.sent.values():
+            share.load.batches -= 1
+            share.load.doubted -= batch.is_doubted
         if self.round is None:
             return False
         self.release(share)
@@ -144,12 +147,10 @@ class GrainTable(Generic[Round]):
         while share.queue:
             self.pool.add(*share.queue.pop())
 
-    def release_first(self, share: Share[Round]) -> Span:
-        """Put the queue's first grain in the pool, and return it."""
-        start = share.queue[0][0]
-        _cut_front(share.queue, start + 1)
-        self.pool.add(start, start + 1)
-        return start, start + 1
+    def release_first(self, share: Share[Round], stop: int) -> None:
+        """Put the queue's first range in the pool, up to `stop`."""
+        self.pool.add(share.queue[0][0], stop)
+        _cut_front(share.queue, stop)
 
     def release_last(self, share: Share[Round], first: int) -> None:
         """Put the queue's last range in the pool, from the grain `first` on."""
@@ -171,7 +172,7 @@ class GrainTable(Generic[Round]):
             return start, stop
         around = self.unsent.within(start - start % size, stop + -stop % size)
         low, high = next((span for span in around if span[0] <= start < span[1]), (start, stop))
-        # A grain that has failed stays in its queue, or two workers could take it from each other for ever.
+        # A grain that has failed is left for the worker that should try it next.
         low = max([low, *(last for _, last in retrying.within(low, start))])
         high = min([high, *(first for first, _ in retrying.within(stop, high))])
         self.pool.remove(low, high)
@@ -184,8 +185,8 @@ class GrainTable(Generic[Round]):
     # Sent grains
 
     def dispatch(self, share: Share[Round], number: int, start: int, stop: int, now_s: float) -> SentBatch[Round]:
-        """Send grains from the front of the queue or, if that is empty, from the pool."""
-        if share.queue:
+        """Send grains from the front of the queue, or from the pool."""
+        if share.queue and share.queue[0][0] == start:
             _cut_front(share.queue, stop)
         else:
             self.pool.remove(start, stop)
@@ -199,6 +200,10 @@ class GrainTable(Generic[Round]):
         copy = self._add_batch(share, number, original.remaining.first()[0], stop, now_s)
         original.has_copy = copy.has_copy = True
         return copy
+
+    def doubt(self, share: Share[Round], batch: SentBatch[Round]) -> None:
+        batch.is_doubted = True
+        share.load.doubted += 1
 
     def _add_batch(self, share: Share[Round], number: int, start: int, stop: int, now_s: float) -> SentBatch[Round]:
         assert self.round is not None
@@ -218,6 +223,7 @@ class GrainTable(Generic[Round]):
         else:
             del share.sent[number]
             share.load.batches -= 1
+            share.load.doubted -= batch.is_doubted
             self.sent_count -= is_current
         if is_current:
             self.held_count -= share.held.count

@@ -46,11 +46,14 @@ class RoundTotals:
         self._trace: list[Traced] = []
         self._said_held_s = now_s
 
-    def add_report(self, worker: str, sent_s: float, report: Report, grains: int, busy_s: float, now_s: float) -> None:
+    def add_report(
+        self, worker: str, began_s: float, sent_s: float, report: Report, grains: int, busy_s: float, now_s: float
+    ) -> None:
+        """`began_s` is when the worker was asked to load the job, if that was in this round, or else `sent_s`."""
         times = report.times
         self.times.add(times)
         if (totals := self.workers.get(worker)) is None:
-            totals = self.workers[worker] = WorkerTotals(sent_s)
+            totals = self.workers[worker] = WorkerTotals(began_s)
         totals.last_s = now_s
         totals.grains += grains
         totals.busy_s += busy_s

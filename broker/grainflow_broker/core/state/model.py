@@ -4,24 +4,28 @@ from __future__ import annotations
 
 from collections import deque
 
-from grainflow_broker.core.state.admission import Admission
+from grainflow_broker.core.state.admission import Admission, Exclusion
 from grainflow_broker.core.state.blobs import JobBlobs, WorkerBlobs
 from grainflow_broker.core.state.connection import Connection
 from grainflow_broker.core.state.costs import Costs
-from grainflow_broker.core.state.failures import Failures, Quarantine
+from grainflow_broker.core.state.failures import Failures
 from grainflow_broker.core.state.grains import GrainTable, Load
+from grainflow_broker.core.state.health import Health, Record, Records
 from grainflow_broker.core.state.history import History, PastRound, RoundTotals
 from grainflow_broker.core.state.homes import Homes
 from grainflow_broker.core.state.paces import Pace, PaceMemory
+from grainflow_broker.core.state.readiness import Preparation, Programs, Readiness, Stage
 from grainflow_broker.core.state.results import ResultWindow
 from grainflow_broker.core.state.timing import Timing, WorkerTiming
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.spans import Span
 
 Plan = dict["Assignment", list[Span]]
 
 _LONG_SILENCE_S = 0.02
+AWAIT_WORKER_S = 60.0  # how long a job that has only failing workers waits for a sound one that loads or has left
+AWAIT_RETURN_S = 5.0  # the same for one that had passed no grain, or that an earlier broker may have had
 _SETTLED_S = 3.0  # by then an idle worker has freed its cached memory, and a reading has shown it
 
 
@@ -53,11 +57,11 @@ class Client(Peer):
         super().__init__(connection, hello)
         self.jobs: dict[int, Job] = {}  # by the client's own id for each
         self.has_had_jobs = False
-        self._warned_about: set[str] = set()
+        self._warned_about: set[tuple[str, str]] = set()
 
-    def warn_once(self, worker: str, text: str) -> None:
-        if worker not in self._warned_about:
-            self._warned_about.add(worker)
+    def warn_once(self, worker: str, subject: str, text: str) -> None:
+        if (worker, subject) not in self._warned_about:
+            self._warned_about.add((worker, subject))
             self.send(m.Warn(text))
 
 
@@ -71,7 +75,10 @@ class Worker(Peer):
         self.is_draining = False
         self.load = Load()
         self.timing = WorkerTiming(now_s)
-        self.cancelled: dict[int, float] = {}  # handle to when: jobs whose grains may still be running
+        self.programs = Programs()
+        self.can_prepare = features.HEALTH in hello.features
+        self.missing_features = features.describe_missing(f"worker {name}", hello)
+        self.cancelled: dict[int, float] = {}  # jobs whose grains may still be running: by handle, until when they may
         self.gang: Gang | None = None
         self.rank = 0
         self.last_gang: int | None = None  # its handle
@@ -86,9 +93,13 @@ class Worker(Peer):
     def takes_work(self) -> bool:
         return self.connection.is_open and not self.is_draining
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.load.batches or self.cancelled or self.programs.preparing)
+
     def silent_s(self, now_s: float) -> float:
         """How long it has been busy without a report, which is also the best guess at how much longer it will be."""
-        if not (self.load.batches or self.cancelled):
+        if not (self.load.batches or self.cancelled or self.programs.preparing):
             return 0.0
         silent_s = now_s - self.timing.heard_s
         if silent_s > _LONG_SILENCE_S and not self.cancelled:  # a job with a limit rests for most of that time
@@ -109,8 +120,8 @@ class Worker(Peer):
         if free > self.free_bytes or (is_empty and is_settled):
             self.free_bytes = free
 
-    def note_cancelled(self, handle: int, now_s: float) -> None:
-        self.cancelled[handle] = now_s
+    def note_cancelled(self, handle: int, until_s: float) -> None:
+        self.cancelled[handle] = until_s
 
     def note_stopped(self, handle: int) -> None:
         """No cancelled grain of this job is running any more."""
@@ -149,11 +160,26 @@ class Assignment:
         self.admission = Admission(needs_memory=bool(job.declared_bytes), is_gang=spec.gang is not None)
         self.blobs = WorkerBlobs()
         self.is_loaded = False  # the worker has been told of the job
-        self.is_loading = False  # its `setup` is taking a while
+        self.health = job.record.of(worker.name)
+        # Asking costs a round trip, so a worker that is idle and knows the code loads it with its first batch.
+        is_known = worker.programs.has(spec) and not (worker.cancelled or worker.programs.preparing)
+        is_assumed = is_known or spec.gang is not None or not worker.can_prepare
+        self.readiness = Readiness(worker.programs, is_assumed=is_assumed)
 
     @property
     def takes_work(self) -> bool:
-        return self.worker.takes_work and not self.admission.is_quarantined and not self.admission.is_shut_out
+        return self.worker.takes_work and self.admission.exclusion is None and not self.admission.is_shut_out
+
+    @property
+    def needs_trial(self) -> bool:
+        """Whether the job goes on without it until it passes a grain."""
+        return (
+            self.admission.exclusion is Exclusion.FAILING and self.worker.takes_work and not self.admission.is_shut_out
+        )
+
+    @property
+    def is_using_worker(self) -> bool:
+        return bool(self.share.sent) or self.readiness.is_preparing
 
     @property
     def is_receiving_state(self) -> bool:
@@ -184,14 +210,19 @@ class Assignment:
         if self.worker.cancelled and all(batch.round is self.job.round for batch in self.share.sent.values()):
             self.worker.note_stopped(self.job.handle)
 
-    def note_loading(self, is_loading: bool) -> None:
-        self.is_loading = is_loading
+    @property
+    def has_state(self) -> bool:
+        """Whether restarting the worker would lose state that the job carries."""
+        return self.job.spec.state is m.State.CARRIED and bool(self.share.sent or self.job.homes.spans_on(self))
+
+    def others_health(self) -> list[Health]:
+        return [other.health for other in self.job.assignments.values() if other is not self]
 
     def start_clocks(self, now_s: float) -> None:
         """Call before a batch is dispatched to it. A worker that was idle is busy from now."""
         if not self.share.sent:
             self.timing.sent_to_idle(now_s)
-        if not self.worker.load.batches and not self.worker.cancelled:
+        if not self.worker.is_busy:
             self.worker.timing.heard(now_s)
 
 
@@ -220,7 +251,7 @@ class Gang:
 
 
 class Job:
-    def __init__(self, client: Client, opening: m.Open, handle: int, now_s: float) -> None:
+    def __init__(self, client: Client, opening: m.Open, handle: int, record: Record, now_s: float) -> None:
         self.client = client
         self.id = opening.job  # its client's name for it
         self.handle = handle  # the workers' name for it
@@ -238,11 +269,16 @@ class Job:
         self.next_submit: m.Submit | None = None  # waits for a cancelled round's last batches, or for moves
         self.rounds_run = 0
         self.waiting_for = ""
+        self.can_rebuild = False  # its client could replay state that is lost
+        self.is_stalled = False  # its client owes an answer that its grains cannot do without
+        self._warned_about: set[str] = set()
         self.past: deque[PastRound] = deque(maxlen=limits.PAST_ROUNDS)
         self.plan: Plan | None = None  # for the next round, until something happens that it did not allow for
         self.is_plan_brief = False
         self.fractions: dict[str, float] = {}  # each worker's part of the plan
 
+        self.record = record
+        self.preparation = Preparation()
         self.costs = Costs()
         self.grains: GrainTable[Round] = GrainTable(self.costs, speculates=spec.speculate)
         self.homes: Homes[Assignment] = Homes()
@@ -259,8 +295,37 @@ class Job:
         """Its client has gone silent, and its state is kept for a while."""
         return not self.client.connection.is_open
 
+    @property
+    def has_doubts(self) -> bool:
+        """Whether any worker is left out, or soon may be."""
+        for each in self.assignments.values():
+            if each.admission.exclusion is not None or each.health.is_suspect or each.readiness.is_preparing:
+                return True
+        return bool(self.preparation.failures)
+
     def working(self) -> list[Assignment]:
         return [assignment for assignment in self.assignments.values() if assignment.takes_work]
+
+    def judges_workers(self, round: Round) -> bool:
+        """Whether exceptions count against their workers. Carried state is not moved for grains that fail for good."""
+        is_carried = self.spec.state is m.State.CARRIED and round.spec.number
+        return not round.spec.collect and bool(self.spec.retries or not is_carried)
+
+    def may_gain_a_worker(self, now_s: float) -> bool:
+        """Whether a worker that is not known to fail the job is loading it, is waiting for room, or is expected back."""
+        for each in self.assignments.values():
+            since_s = each.readiness.asked_s if each.readiness.is_preparing else each.admission.blocked_s
+            if since_s is not None and not each.health.streak and now_s - since_s < AWAIT_WORKER_S:
+                return True
+        return self.preparation.expects_a_worker(now_s)
+
+    def warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned_about:
+            self._warned_about.add(subject)
+            self.client.send(m.Warn(text))
+
+    def set_stalled(self, is_stalled: bool) -> None:
+        self.is_stalled = is_stalled
 
     def assign(self, worker: Worker, pace: Pace) -> None:
         self.assignments[worker] = worker.assignments[self.handle] = Assignment(self, worker, pace)
@@ -269,6 +334,7 @@ class Job:
         """Returns whether grains that had been sent to it are now back in the pool."""
         del self.assignments[assignment.worker], assignment.worker.assignments[self.handle]
         self.homes.drop_worker(assignment)
+        assignment.readiness.move_to(Stage.UNASKED)
         return self.grains.drop_worker(assignment.share)
 
     def resume(self, client: Client) -> None:
@@ -287,7 +353,7 @@ class Job:
         """Keep a round until it can start. `None` withdraws it."""
         self.next_submit = submit
         if submit is not None:
-            self.total = submit.total
+            self.total, self.can_rebuild = submit.total, submit.can_rebuild
 
     def set_total(self, total: int) -> None:
         self.total = total
@@ -314,7 +380,7 @@ class Cluster:
         self.jobs: dict[int, Job] = {}  # by handle
         self.running: dict[Job, Round] = {}
         self.paces = PaceMemory()
-        self.quarantine = Quarantine()
+        self.health = Records()
         self.history = History()
 
     def add_peer(self, peer: Peer) -> None:
@@ -345,6 +411,8 @@ class Cluster:
         for worker, assignment in job.assignments.items():
             del worker.assignments[job.handle]
             job.grains.drop_worker(assignment.share)
+            if assignment.readiness.is_preparing:
+                assignment.readiness.move_to(Stage.UNASKED)
         job.assignments = {}
 
     def start_round(self, job: Job, spec: m.RoundSpec, missing: list[Span], now_s: float) -> Round:
@@ -356,7 +424,10 @@ class Cluster:
 
     def end_round(self, job: Job, past: PastRound | None) -> None:
         """`past` is its record, unless it only collected the grains."""
-        self.history.add_failures(self.running.pop(job).failures.count)
+        failures = self.running.pop(job).failures
+        self.history.add_failures(failures.count)
+        if failures.count or failures.is_spoiled:
+            job.can_rebuild = False
         if past is not None:
             job.past.append(past)
             self.history.add_round(past)
