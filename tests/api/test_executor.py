@@ -270,8 +270,10 @@ def test_modules_uploads_broadcasts_and_prints_follow_the_calls(tcp, tmp_path, m
         for value in (1, 22):
             (project / "executors_own.py").write_text(f"VALUE = {value}")
             importlib.invalidate_caches()
+            importlib.import_module("executors_own")
             first, second = executor.submit(read).result(), executor.submit(read).result()
             assert first[0] == value and first == second  # and `setup` ran again only for the edit
+            del sys.modules["executors_own"]
         name = client.upload(project / "executors_own.py", name="data")
         assert executor.submit(os.path.getsize, name).result() == len("VALUE = 22")
         executor.submit(print, "hello").result()

@@ -66,7 +66,8 @@ def test_an_edit_is_not_taken_for_an_assignment(fresh, load, caplog):
     for rate in (1, 2):
         config = load(f"RATE = {rate}")
         assert fresh.map(lambda _, config=config: config.RATE, [0]) == [rate]
-    assert not caplog.messages
+    (warning,) = caplog.messages
+    assert "config.py has been edited since this script imported it" in warning
 
 
 def test_a_grain_cannot_start_a_job(client):

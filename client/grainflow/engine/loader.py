@@ -18,6 +18,7 @@ from grainflow.ledger.job import Ledger
 from grainflow.ledger.requests import Block, ReadAsset, ReadItems, ReadSaved, Request
 from grainflow.ledger.round import RoundLedger
 from grainflow.options import Options
+from grainflow.shipping.assets import JobAssets
 from grainflow.shipping.items import Items
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.tree import Reduce
@@ -48,12 +49,12 @@ class Submission(NamedTuple):
 class Loader:
     """One open job: its ledger, and the items, files and checkpoint that the ledger does not hold."""
 
-    def __init__(self, connection: Connection, submission: Submission) -> None:
+    def __init__(self, connection: Connection, submission: Submission, assets: JobAssets | None = None) -> None:
         """Call without the lock, since it reads the user's modules and uploads."""
         self.connection = connection
         self.items, self.checkpoint = submission.items, submission.checkpoint
         self.options, self.reduce = submission.options, submission.reduce
-        self.assets = connection.asset_store.for_job()
+        self.assets = assets or connection.asset_store.for_job()
         spec = replace(submission.spec, environment=self.assets.environment)
         self.ledger = Ledger(
             new_id(), spec, submission.program, self.items.total, submission.tolerated, self.checkpoint

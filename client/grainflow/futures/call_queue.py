@@ -26,6 +26,7 @@ from grainflow.futures.window import Window
 from grainflow.options import Options
 from grainflow.session import Session
 from grainflow.shipping.items import Block, IteratorItems
+from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.records import WorkerRecord
@@ -61,6 +62,7 @@ class CallQueue:
 
     def __init__(self, session: Session, options: Options, most_calls: int | None) -> None:
         self.packer = packing.Packer()
+        self.versions = KeptVersions()
         self.is_shut = False
         self._session = session  # keeps an embedded cluster alive for as long as there are calls
         self._connection = session.connection
@@ -281,7 +283,9 @@ class _Stream(StreamCall):
     def __init__(self, queue: CallQueue, submission: Submission) -> None:
         self.is_outdated = False
         self._has_items = queue.has_call_to_send
-        super().__init__(Loader(queue._connection, submission), ordered=False)
+        self._versions = queue.versions
+        assets = queue._connection.asset_store.for_job(queue.versions)
+        super().__init__(Loader(queue._connection, submission, assets), ordered=False)
 
     def is_ready(self) -> bool:
         round = self.round
@@ -299,8 +303,8 @@ class _Stream(StreamCall):
         return 0 < self.loader.items.count == self.round.delivered
 
     def _has_old_files(self) -> bool:
-        """A job keeps the modules and uploads that it began with, so an edit needs a new one."""
-        assets, now = self.loader.assets, self.connection.asset_store.for_job().environment
+        """A job keeps the modules and uploads that it began with, so a reload or an upload needs a new one."""
+        assets, now = self.loader.assets, self.connection.asset_store.for_job(self._versions).environment
         if now == assets.environment:
             return False
         if msgspec.structs.replace(now, versions=assets.environment.versions) != assets.environment:

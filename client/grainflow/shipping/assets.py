@@ -7,12 +7,17 @@ import logging
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import PurePath
+from typing import Any
+
+from msgspec.structs import replace
 
 from grainflow.shipping import files
 from grainflow.shipping.assignments import Watch
 from grainflow.shipping.files import Archive
 from grainflow.shipping.modules import Catalogue
+from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import broadcast
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
@@ -48,25 +53,43 @@ class AssetStore:
             self._uploads[relative.as_posix()] = path, reader
         return relative.as_posix()
 
-    def module(self, name: str) -> Archive | None:
+    def module(self, name: str, kept: KeptVersions | None) -> Archive | None:
         with self._lock:
-            return self._module(name)
+            return self._module(name, kept)
 
-    def _module(self, name: str) -> Archive | None:
+    def _module(self, name: str, kept: KeptVersions | None) -> Archive | None:
         if (found := self._catalogue.files_of(name)) is None:
             self._modules.pop(name, None)
-            return None
-        archive = self._modules[name].read(*found)
-        self._watches[name].check(archive)
+        archive = found and self._modules[name].read(*found)
+        if kept is not None:
+            archive = kept.choose(name, archive)
+        if archive is not None:
+            self._watches[name].check(archive)
         return archive
 
-    def for_job(self) -> JobAssets:
+    def changed_constants(self) -> dict[tuple[str, str], Any]:
+        """By module and name, the values that the script has set on its modules, which workers do not see."""
+        with self._lock:
+            return {key: value for watch in self._watches.values() for key, value in watch.changed_constants().items()}
+
+    def own_files(self, name: str) -> Archive | None:
+        """The client's copy of a module of the user's that does not travel, since it has compiled parts."""
+        with self._lock:
+            found = self._catalogue.files_of(name, with_compiled=True)
+        return found and files.Reader().read(*found)
+
+    def uploads(self) -> dict[str, Archive]:
+        """As they are now, whether or not they have to travel."""
+        with self._lock:
+            return {name: _read_upload(PurePath(name).name, *source) for name, source in self._uploads.items()}
+
+    def for_job(self, kept: KeptVersions | None = None) -> JobAssets:
         """As things are now. Only modules that workers have used are looked at, so most jobs pay next to nothing."""
         with self._lock:
             modules: dict[str, Archive] = {}
-            for name in list(self._modules):
+            for name in list(self._modules) if kept is None else {*self._modules, *kept.names()}:
                 with contextlib.suppress(OSError, GrainflowError):  # a worker that wants it will be told why not
-                    if (archive := self._module(name)) is not None:
+                    if (archive := self._module(name, kept)) is not None:
                         modules[name] = archive
             folder, uploads = b"", self._uploads
             if self._is_local:
@@ -83,7 +106,7 @@ class AssetStore:
                 folder,
                 _log_levels(),
             )
-        return JobAssets(self, environment, modules, list(uploaded.values()))
+        return JobAssets(self, environment, modules, uploaded, kept)
 
 
 def _log_levels() -> dict[str, int]:
@@ -114,27 +137,48 @@ class JobAssets:
     """One job's versions. They never change, so a worker that joins late gets the same as the others."""
 
     def __init__(
-        self, asset_store: AssetStore, environment: JobEnvironment, modules: dict[str, Archive], uploads: list[Archive]
+        self,
+        store: AssetStore,
+        environment: JobEnvironment,
+        modules: dict[str, Archive],
+        uploads: dict[str, Archive],
+        kept: KeptVersions | None,
     ) -> None:
         self.environment = environment
-        self._store = asset_store
+        self.store = store
+        self.on_import: Callable[[str], None] | None = None  # told of each module that a worker asks for by name
         self._modules = modules
         self._uploads = uploads
+        self._kept = kept
+
+    def uploads(self) -> dict[str, Archive]:
+        """By relative name, also where grains read the client's own files."""
+        return self._uploads or self.store.uploads()
+
+    def module(self, name: str) -> Archive | None:
+        """The job's version of a top-level module, which is fixed from now on. `None` if workers use their own."""
+        is_new = name not in self._modules and self.environment.has_module(name)
+        if is_new and (archive := self.store.module(name, self._kept)) is not None:
+            self._modules.setdefault(name, archive)
+        return self._modules.get(name)
+
+    def announce_modules(self) -> None:
+        """Name in the environment every version that has been fixed so far. Call it before the job is opened."""
+        digests = {name: archive.digest for name, archive in self._modules.items()}
+        self.environment = replace(self.environment, versions=digests)
 
     def answer(self, want: Want) -> tuple[Asset, Payload]:
         key = want.key
         if key.startswith(MODULE_KEY):
             name = key.removeprefix(MODULE_KEY)
             try:
-                archive = self._modules.get(name) or (
-                    self._store.module(name) if self.environment.has_module(name) else None
-                )
+                archive = self.module(name)
             except (OSError, GrainflowError) as error:
                 return Asset(want.job, key, refusal=plain_text(str(error), 2000)), NO_PAYLOAD
-            if archive is not None:
-                self._modules[name] = archive
+            if archive is not None and self.on_import is not None:
+                self.on_import(name)
             return Asset(want.job, key, archive.digest if archive else ""), NO_PAYLOAD
-        for archive in (*self._modules.values(), *self._uploads):
+        for archive in (*self._modules.values(), *self._uploads.values()):
             if archive.digest == key:
                 return Asset(want.job, key), archive.payload
         if (handle := broadcast.made.get(key)) is not None:

@@ -10,21 +10,19 @@ import contextlib
 import logging
 import re
 import reprlib
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from grainflow.shipping import versions
 from grainflow.shipping.files import Archive
-from grainflow_protocol import archives, values
-from grainflow_protocol.wire.link import Payload
+from grainflow_protocol import values
 
 log = logging.getLogger("grainflow")
 
 # Parsing a large package would take seconds, so a module is parsed only once one of these lines looks untrue.
 _ASSIGNMENT = re.compile(rb"""^\w+ *(?::[^=\n]+)?= *(?:[-+.\d(]|[rb]?["']|True|False|None).*""", re.MULTILINE)
 _REFLECTION = {"globals", "locals", "vars", "exec", "__dict__", "modules"}
-_ABSENT = object()
 
 
 class Watch:
@@ -32,30 +30,39 @@ class Watch:
 
     def __init__(self) -> None:
         self._digest = ""
+        self._stale = versions.StaleModules()
         self._sources: dict[str, bytes] = {}  # by module
         self._literals: dict[str, dict[str, Any]] = {}  # by module and name, for those that have been imported here
-        self._earlier: set[tuple[str, str, Any]] = set()  # module, name and literal, of every version so far
+        self._said: set[tuple[str, str, Any]] = set()  # module, name and literal
 
     def check(self, archive: Archive) -> None:
         """Against the version that workers get."""
         if archive.digest != self._digest:
-            self._digest, self._sources, self._literals = archive.digest, dict(_sources(archive.payload)), {}
-        for module_name in self._sources:
-            if type(module := sys.modules.get(module_name)) is types.ModuleType:
-                self._check_module(module_name, vars(module))
+            self._digest, self._sources, self._literals = archive.digest, versions.sources_of(archive), {}
+        for name, source in self._sources.items():
+            if (module := versions.loaded(name)) is not None and not self._stale.check(name, module, source):
+                self._check_module(name, vars(module))
+
+    def changed_constants(self) -> dict[tuple[str, str], Any]:
+        """By module and name, the values that the script has now for those that it was warned of."""
+        return {
+            (name, constant): value
+            for name, constant, literal in self._said
+            if (module := versions.loaded(name)) is not None
+            and not _are_equal(value := vars(module).get(constant, literal), literal)
+        }
 
     def _check_module(self, module: str, live: dict[str, Any]) -> None:
         if (literals := self._literals.get(module)) is None:
             literals = self._literals[module] = dict(_literals(self._sources[module]))
-            self._earlier.update((module, name, literal) for name, literal in literals.items())
         for name, literal in list(literals.items()):
-            value = live.get(name, _ABSENT)
-            if value is _ABSENT or (values.is_atom(value) and _are_equal(value, literal)):
+            if _are_equal(value := live.get(name, literal), literal):
                 continue
-            if values.is_atom(value) and (module, name, value) in self._earlier:
-                continue  # the file has been edited since it was imported here
-            del literals[name]  # so that it is said once for each version
-            if not isinstance(value, types.ModuleType) and _is_bound_once(self._sources[module], name, literal):
+            del literals[name]  # so that the source is parsed once for each version
+            if (module, name, literal) in self._said or isinstance(value, types.ModuleType):
+                continue
+            if _is_bound_once(self._sources[module], name, literal):
+                self._said.add((module, name, literal))
                 log.warning(
                     "grainflow: %s.%s is %s here, but workers import %s from its source, where it is %s. "
                     "Pass the value to the function, or set it in `setup`",
@@ -64,13 +71,7 @@ class Watch:
 
 
 def _are_equal(value: Any, literal: Any) -> bool:
-    return type(value) is type(literal) and value == literal
-
-
-def _sources(payload: Payload) -> Iterator[tuple[str, bytes]]:
-    for path, _, content in archives.unpack(payload):
-        if path.endswith(".py"):
-            yield path.removesuffix(".py").removesuffix("/__init__").replace("/", "."), content
+    return type(value) is type(literal) and values.is_atom(value) and value == literal
 
 
 def _literal(statement: ast.stmt) -> tuple[str, Any] | None:

@@ -92,7 +92,9 @@ class Catalogue:
                     self._imported.add(name)
         return names | self._by_hand | self._imported
 
-    def files_of(self, name: str) -> tuple[list[files.Listed], list[archives.File]] | None:
+    def files_of(
+        self, name: str, *, with_compiled: bool = False
+    ) -> tuple[list[files.Listed], list[archives.File]] | None:
         """A module's files, and a note of where they are. `None` if a worker must use its own."""
         try:
             spec = importlib.util.find_spec(name)
@@ -104,13 +106,13 @@ class Catalogue:
         if not os.path.exists(paths[0]) or (is_installed(paths[0]) and name not in self._by_hand):
             return None
         if spec.submodule_search_locations is None:
-            listed = files.walk(f"{name}.py", paths[0], _is_clutter)
-            if not paths[0].endswith(".py"):
+            if not paths[0].endswith((".py", *_COMPILED)):
                 return None
+            listed = files.walk(name + os.path.splitext(paths[0])[1], paths[0], _is_clutter)
         else:
             found = {each[0]: each for path in reversed(paths) for each in files.walk(name, path, _is_clutter)}
             listed = list(found.values())
-        if any(path.endswith(_COMPILED) for _, path, _ in listed):
+        if not with_compiled and any(path.endswith(_COMPILED) for _, path, _ in listed):
             return None  # it was built for this machine, and could not be loaded twice
         origin = os.fsencode(os.path.dirname(os.path.abspath(paths[0])))
         return _code_and_small_data(listed), [(archives.ORIGIN, False, origin)]
@@ -123,7 +125,8 @@ def _is_clutter(name: str) -> bool:
 def _code_and_small_data(listed: list[files.Listed]) -> list[files.Listed]:
     chosen, room = [], limits.PACKAGE_DATA_BYTES
     for name, path, status in sorted(listed, key=lambda each: (each[2].st_size, each[0])):
-        room -= 0 if name.endswith(".py") else status.st_size
-        if room >= 0 or name.endswith(".py"):
+        is_code = name.endswith((".py", *_COMPILED))
+        room -= 0 if is_code else status.st_size
+        if room >= 0 or is_code:
             chosen.append((name, path, status))
     return chosen
