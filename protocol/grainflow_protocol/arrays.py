@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,6 +20,16 @@ def reduce_array(array: Any, writable: bool, on_device: bool) -> Any:
     raw = array.ravel(order).view("u1")
     dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
     return _load_array, (pickle.PickleBuffer(raw), dtype, array.shape, order, writable, on_device)
+
+
+def writes_to_a_file(array: Any) -> bool:
+    """Whether it is a memmap in the mode "r+" or "w+", or a view of one."""
+    numpy, owner = sys.modules["numpy"], array
+    while isinstance(owner, numpy.ndarray):
+        if isinstance(owner, numpy.memmap) and owner.mode in ("r+", "w+"):
+            return bool(array.flags.writeable)
+        owner = owner.base
+    return False
 
 
 def reduce_its_own_way(array: Any, writable: bool) -> Any:

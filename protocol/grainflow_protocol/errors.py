@@ -1,5 +1,7 @@
 """The errors that grainflow itself raises."""
 
+import pickle
+
 
 class GrainflowError(Exception):
     """Base of grainflow's own errors. What a grain raises keeps its own type."""
@@ -41,7 +43,7 @@ class Cancelled(GrainflowError):
     """The round was cancelled, or its job or client closed."""
 
 
-class PickleError(GrainflowError, TypeError):
+class PickleError(GrainflowError, TypeError, pickle.PicklingError):
     """A function, item, argument or result cannot be pickled or unpickled."""
 
 

@@ -14,6 +14,7 @@ import pkgutil
 import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ import cloudpickle
 
 from grainflow_protocol import arrays, classes, tensors
 from grainflow_protocol.grain import Device
+from grainflow_protocol.reducers import loaders, script_classes, standard, tables
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Buffer, Payload, check_payload, check_size
 
@@ -88,6 +90,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         self._access = access
         self._device = device
         self._definitions = definitions
+        self._dispatch_caches: list[Any] = []
         # The buffer callback is a closure. A bound method would keep the pickler, and its arrays, alive in a cycle.
         self._pending: set[int] = set()
         super().__init__(stream, 5, _buffer_keeper(self.parts, self._pending, snapshot))
@@ -100,23 +103,26 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is types.CodeType:
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name from tracebacks
+        if kind is types.FunctionType or issubclass(kind, type):
+            return self._reduce_code(value)
         if kind is Frozen:
             self._referenced += referenced_by(value.parts)
         elif self._definitions is not None and kind.__module__ in _RANDOM_MODULES and kind.__name__ in _GENERATORS:
             warnings.warn(_COPIED_GENERATOR, RuntimeWarning, stacklevel=1)
         elif isinstance(value, Referenced):
             self._referenced.append(value)
-        elif kind is types.FunctionType or isinstance(value, type):
-            if is_set_aside is not None and is_set_aside(value):
-                return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
+        elif not standard.KINDS.isdisjoint(kind.__mro__):
+            return standard.reduce(value)
+        elif kind.__module__ in tables.MODULES:
+            return tables.reduce(value)
+        elif self._dispatch_caches and any(value is cache for cache in self._dispatch_caches):
+            return weakref.WeakKeyDictionary, ()
         elif kind is _Cached and cloudpickle.cloudpickle._lookup_module_and_qualname(value) is None:
             # A cached function may refer to itself, so the cache is made empty and then given its function.
             return _new_cached, (value.cache_parameters(),), value.__wrapped__, None, None, _fill_cached
         elif (numpy := sys.modules.get("numpy")) is not None:
             if issubclass(kind, getattr(numpy, "ndarray", ())):
-                writable = self._access is Access.WRITABLE or (
-                    self._access is Access.AS_THEY_ARE and value.flags.writeable
-                )
+                writable = self._stays_writable(value)
                 if kind is numpy.ndarray or kind is numpy.memmap:
                     return arrays.reduce_array(numpy.asarray(value), writable, on_device=False)
                 return NotImplemented if writable else arrays.reduce_its_own_way(value, writable)
@@ -129,14 +135,35 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         if tensors.is_tensor(value) and (landing := tensors.reduce_tensor(value, _load_tensor)) is not NotImplemented:
             self.has_device_arrays |= tensors.is_device_tensor(value)
             return landing
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
-            state = reduced[5], reduced[2]
-            classes.note_sent(value)
-            if self._definitions is not None:
-                self._definitions.states.append((value, state))
-            return *reduced[:2], (state, self._device is None), None, None, classes.complete
-        return reduced
+        return NotImplemented
+
+    def _stays_writable(self, array: Any) -> bool:
+        """A copy of a memmap must not take writes that were meant for its file. Only a result is the user's to keep."""
+        is_file = array.base is not None and arrays.writes_to_a_file(array)
+        if self._access is Access.WRITABLE:
+            return not is_file or self._device is not None
+        if is_file and self._access is Access.AS_THEY_ARE:
+            raise TypeError("a writable memmap cannot be copied, since later writes would miss its file")
+        return self._access is Access.AS_THEY_ARE and array.flags.writeable
+
+    def _reduce_code(self, code: Any) -> Any:
+        if is_set_aside is not None and is_set_aside(code):
+            return pkgutil.resolve_name, (f"{code.__module__}:{code.__qualname__}",)
+        if type(code) is types.FunctionType:
+            if code.__module__ == loaders.__name__:
+                return self._dynamic_function_reduce(code)
+            if "_clear_cache" in code.__dict__:  # `singledispatch` made it, and its cache holds weak references
+                self._dispatch_caches.append(getattr(code.__dict__["_clear_cache"], "__self__", None))
+            return super().reducer_override(code)
+        if code in script_classes.BUILT_IN:
+            return super().reducer_override(code)
+        if cloudpickle.cloudpickle._should_pickle_by_reference(code):
+            return NotImplemented
+        make, arguments, fill, attributes = script_classes.reduce_class(code)
+        classes.note_sent(code)
+        if self._definitions is not None:
+            self._definitions.states.append((code, (fill, attributes)))
+        return make, arguments, ((fill, attributes), self._device is None), None, None, classes.complete
 
 
 _RANDOM_MODULES = {"random", "numpy.random._generator", "numpy.random.mtrand"}

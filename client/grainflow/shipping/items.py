@@ -23,6 +23,11 @@ Block = tuple[int, int, Payload]
 _FIRST_BLOCK = 64
 _READING_S = 0.01  # a slow iterator's items go out as they come, and its caller gets back to the results
 _PLAIN = {int, float, str, bytes, bool, type(None)}
+_TABLE_NAMES = {"Table", "RecordBatch", "DataFrame", "LazyFrame"}
+_TABLE_HINTS = {
+    "pyarrow": "table.to_pylist() for rows, table.to_batches(1000) or a list of slices for pieces, or table.columns",
+    "polars": "frame.iter_rows(named=True) for rows, frame.iter_slices(1000) for pieces, or frame.get_columns()",
+}
 
 
 class Items:
@@ -196,6 +201,13 @@ def check_iterable(items: Any) -> None:
     if isinstance(items, numbers.Number) or not (hasattr(items, "__iter__") or hasattr(items, "__getitem__")):
         hint = f": for that many grains, pass range({items})" if hasattr(items, "__index__") else ""
         raise TypeError(f"items must be iterable, not {type(items).__name__}{hint}")
+    if (kind := type(items)).__name__ in _TABLE_NAMES and (
+        library := kind.__module__.partition(".")[0]
+    ) in _TABLE_HINTS:
+        raise TypeError(
+            f"a {library} {kind.__name__} does not say what its items are, and a loop over it gives no rows: "
+            f"pass {_TABLE_HINTS[library]}" + (", after collect()" if kind.__name__ == "LazyFrame" else "")
+        )
 
 
 def for_one_pass(items: Any, group: int = 1, *, outlives_call: bool) -> Items:

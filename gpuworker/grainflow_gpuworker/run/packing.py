@@ -21,7 +21,8 @@ _FEW = 64
 _TEXT_CHARACTERS = 300
 _NUMBERS = frozenset({type(None), bool, int, float})
 _SHARED = (
-    "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy."
+    "Round arguments, broadcast values, a job's items and arrays captured by its function are shared: change a copy. "
+    "A memmap arrives as a read-only copy: return the values, or open its file in the grain."
 )
 
 

@@ -14,6 +14,7 @@ from grainflow_protocol.current import INIT_ROUND
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.grain import Buffer as Swappable
 from grainflow_protocol.grain import Device, Grain
+from grainflow_protocol.reducers import released
 from grainflow_protocol.wire.link import Buffer, Payload
 
 History = list[tuple[int, Arguments]]  # each round's arguments, with how many rounds in a row had them
@@ -163,7 +164,12 @@ def pack_snapshot(grains: list[Any], device: Device) -> bytes:
 
 def unpack_snapshot(part: Buffer, device: Device) -> tuple[str, list[Any]]:
     """Return the kind of device that the grains were on, and the grains. They share no memory with `part`."""
-    kind, grains = payloads.load(pickle.loads(part), device)
+    try:
+        kind, grains = payloads.load(pickle.loads(part), device)
+    except AttributeError as error:
+        if error.name != "__dict__":
+            raise
+        kind, grains = released.load(pickle.loads(part), device)
     device.synchronize()
     return kind, grains
 
