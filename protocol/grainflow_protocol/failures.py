@@ -157,8 +157,15 @@ def unpack(payload: Payload, note: str) -> BaseException:
         _set(error, "__suppress_context__", record.hides_context)
         if record.notes:
             _set(error, "__notes__", record.notes + [note for note in _notes(error) if note not in record.notes])
-    add_note(built[0], note)
-    return built[0]
+    add_note(error := built[0], note)
+    if isinstance(error, SystemExit) and _means_success(error.code):
+        # Python prints a code that is text, and exits with 1. Otherwise the script would seem to have finished.
+        error.code = f"{note}: sys.exit({'' if error.code is None else error.code}) was called"
+    return error
+
+
+def _means_success(code: object) -> bool:
+    return code is None or (isinstance(code, int) and code % 256 == 0)
 
 
 def _rebuild(record: _Record, build: Callable[[int], BaseException]) -> BaseException:
