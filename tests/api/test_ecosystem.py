@@ -1,5 +1,6 @@
 """Dask, joblib and scikit-learn on a cluster."""
 
+import multiprocessing
 import os
 import threading
 import time
@@ -124,3 +125,69 @@ def test_importing_grainflow_is_all_that_joblib_needs(tmp_path, client, first):
     """
     *flags, pid = run_script(tmp_path, source, GRAINFLOW_ADDRESS=client.address).split()
     assert flags == [str(first == "joblib"), "True", "SourceFileLoader"] and int(pid) in pids(client).values()
+
+
+def test_options_of_one_parallel_are_honoured_and_stay_its_own(client):
+    def states(**options):
+        return Parallel(return_as="generator", **options)(delayed(lambda: gf.device().state)() for _ in range(9))
+
+    assert list(states(backend="grainflow", client=client, setup=lambda device: 1)) == [1] * 9
+    with joblib.parallel_config(backend="grainflow", client=client, setup=lambda device: 2):
+        first, second = states(setup=lambda device: 3), states()
+        assert (list(second), list(first)) == ([2] * 9, [3] * 9)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"initializer": print}, "no initializer: pass setup="),
+        ({"idle_worker_timeout": 5}, "no idle_worker_timeout"),
+        ({"temp_folder": "scratch"}, "no temp_folder"),
+        ({"mmap_mode": "r+"}, "no mmap_mode"),
+        ({"inner_max_num_threads": 2}, "inner_max_num_threads"),
+        ({"retrys": 2}, "did you mean 'retries'"),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused(client, given, words):
+    calls, refusals = [delayed(abs)(-1)], (TypeError, ValueError, AssertionError)
+    with pytest.raises(refusals, match=words):
+        Parallel(2, backend="grainflow", client=client, **given)(calls)
+    with pytest.raises(refusals, match=words), joblib.parallel_config(backend="grainflow", client=client, **given):
+        Parallel(2)(calls)
+
+
+def test_shared_memory_that_a_block_requires_is_refused(client):
+    with pytest.raises(TypeError, match="share no memory"), joblib.parallel_config(require="sharedmem"):
+        Parallel(2, backend="grainflow", client=client)([delayed(abs)(-1)])
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "is_writable"),
+    [
+        (200_000, {}, False),
+        (200_000, {"max_nbytes": None}, True),
+        (200_000, {"mmap_mode": "c"}, True),
+        (200, {"max_nbytes": "1K"}, False),
+    ],
+)
+def test_max_nbytes_and_mmap_mode_choose_the_arrays_that_are_shared(client, size, given, is_writable):
+    data = np.zeros(size)
+    run = Parallel(2, backend="grainflow", client=client, **given)
+    assert run(delayed(lambda array: array.flags.writeable)(data) for _ in range(3))[-1] is is_writable
+
+
+def test_the_timeout_of_parallel_stops_its_calls(client):
+    with pytest.raises(multiprocessing.TimeoutError):
+        Parallel(2, backend="grainflow", client=client, timeout=0.05)([delayed(time.sleep)(0.3)])
+
+
+def test_an_inner_parallel_that_names_the_back_end_stays_on_its_worker(client):
+    def inner(_):
+        calls = [delayed(os.getpid)()] * 3
+        with joblib.parallel_config(backend="grainflow"):
+            found = Parallel()(calls) + Parallel(-1)(calls)
+        return {*found, *Parallel(2, backend="grainflow")(calls)} == {os.getpid()}
+
+    assert client.map(inner, [0]) == Parallel(2, backend="grainflow", client=client)([delayed(inner)(0)]) == [True]
+    with pytest.raises(TypeError, match="worker's threads, and takes no retries"):
+        client.map(lambda _: Parallel(2, backend="grainflow", retries=1)([]), [0])

@@ -10,7 +10,6 @@ from typing import Any
 
 from grainflow.shipping.pickling import make_broadcast
 from grainflow_protocol.broadcast import Broadcast
-from grainflow_protocol.wire import limits
 
 
 class _StandIn:
@@ -24,11 +23,17 @@ class _StandIn:
 
 
 class SharedArrays:
-    """For one call of `Parallel`. It knows arrays by identity, as joblib's own back end does."""
+    """For one `Parallel`. It knows arrays by identity, as joblib's own back end does."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_unshared_bytes: int | None) -> None:
+        """With None, no array is shared."""
+        self._most_unshared_bytes = most_unshared_bytes
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stand_ins: dict[int, _StandIn] = {}
+
+    def clear(self) -> None:
+        self._seen.clear()
+        self._stand_ins.clear()
 
     def shared_in(self, batch: Any) -> Any:
         """A copy of joblib's batch of calls, with stand-ins among its arguments."""
@@ -45,7 +50,7 @@ class SharedArrays:
         numpy = sys.modules.get("numpy")
         if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap):
             return value
-        if value.nbytes < limits.MIB or value.dtype.hasobject:
+        if self._most_unshared_bytes is None or value.nbytes <= self._most_unshared_bytes or value.dtype.hasobject:
             return value
         key = id(value)
         if self._seen.get(key) is not value:  # a value that only one call uses is not worth caching on the hosts
