@@ -28,8 +28,13 @@ class BaseJob:
         self._session = session
         self._loader = Loader(session.connection, submission)
         self._ledger = self._loader.ledger
-        with session.connection as connection:
-            self._loader.open()
+        try:
+            with session.connection as connection:
+                self._loader.open()
+        except BaseException:
+            session.connection.abandon(self._ledger)
+            self._loader.close_checkpoint()
+            raise
         weakref.finalize(self, connection.abandon, self._ledger).atexit = False
 
     @property
@@ -45,7 +50,7 @@ class BaseJob:
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall | ReduceCall:
         kind = ListCall if self._loader.reduce is None else ReduceCall
         checkpoint = self._loader.checkpoint
-        digest = "" if checkpoint is None else checkpoint.digest_arguments((args, kwargs))
+        digest = "" if checkpoint is None else checkpoint.identity.digest_arguments((args, kwargs))
         round = RoundLedger(freeze_arguments(args, kwargs))
         round.arguments_digest = digest
         return kind(self._loader, round)

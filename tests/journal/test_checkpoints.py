@@ -236,7 +236,7 @@ def cut_to(size):
         (cut_to(50), "cut short|not a grainflow journal"),
         (cut_to(1), "not a grainflow journal"),
         (lambda path: path.write_bytes(path.read_bytes().replace(b"xxxx", b"xxyx", 1)), "damaged"),
-        (sql("PRAGMA user_version = 2"), "format 2, and this grainflow reads up to 1"),
+        (sql("PRAGMA user_version = 3"), "format 3, and this grainflow reads up to 2"),
         (sql("PRAGMA application_id = 0"), "not a grainflow journal"),
         (lambda path: path.write_text("my thesis\n" * 100), "not a grainflow journal"),
     ],

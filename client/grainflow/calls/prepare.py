@@ -46,12 +46,10 @@ def prepare(
         raise TypeError("a set has another order in each run, so it cannot be checkpointed: pass sorted(items)")
     checkpoint = Checkpoint(os.fspath(path))
     try:
-        submission = call.resumed_from(checkpoint, items)
-        checkpoint.claim()
+        return call.resumed_from(checkpoint, items)
     except BaseException:
         checkpoint.close()
         raise
-    return submission
 
 
 class _Call:
@@ -117,12 +115,17 @@ class _Call:
 
     def resumed_from(self, checkpoint: Checkpoint, items: Any) -> Submission:
         """Raises `CheckpointError` if the journal is another call's."""
+        from grainflow.journal.identity import Description
+
         if self.kind == "rounds" and not sources.is_sequence(items):
             items = [values.detach(item) for item in items]  # an iterator may reuse what it yields
         known = items if sources.is_sequence(items) else None
         # Journals store these three names and the phrases of `_describe`, so they must not change.
         code = {"the function": self.function, "setup": self.options.get("setup"), "reduce": self.reduce}
-        seed = checkpoint.check(self._describe(), code, known, self.seed, mended=self.options.get("mended", False))
+        vectorize, is_mended = self.options.get("vectorize"), self.options.get("mended", False)
+        seed = checkpoint.identity.check_call(
+            Description(self._describe(), code, known, self.seed, vectorize, is_mended)
+        )
         source = self.wrap(checkpoint.watched(items) if known is None else items)
         unfinished: list[Block] = []
         if isinstance(source, sources.IteratorItems):

@@ -54,7 +54,13 @@ class Loader:
         self.connection = connection
         self.items, self.checkpoint = submission.items, submission.checkpoint
         self.options, self.reduce = submission.options, submission.reduce
-        self.assets = assets or connection.asset_store.for_job()
+        try:
+            self.assets = assets or connection.asset_store.for_job()
+            if self.checkpoint is not None:
+                self.checkpoint.claim(self.assets)
+        except BaseException:
+            self.close_checkpoint()
+            raise
         spec = replace(submission.spec, environment=self.assets.environment)
         self.ledger = Ledger(
             new_id(), spec, submission.program, self.items.total, submission.tolerated, self.checkpoint

@@ -1,4 +1,4 @@
-"""One job's journal: checks that it is this job's, gives back what it holds, and keeps what arrives."""
+"""One job's journal: gives back what it holds, and keeps what arrives."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from grainflow.journal.database import SNAPSHOT_STEP, Database, Header, Record
-from grainflow.journal.fingerprint import Fingerprinter
+from grainflow.journal.database import FORMAT, SNAPSHOT_STEP, Database, Header, Record
+from grainflow.journal.identity import Identity, refusal
 from grainflow.journal.writer import Writer
 from grainflow.ledger.round import Recalled, RoundLedger
+from grainflow.shipping.assets import JobAssets
 from grainflow.shipping.items import Block, IteratorItems
-from grainflow_protocol import classes
 from grainflow_protocol.errors import CheckpointError
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.dialer import PYTHON
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import Results, RoundSpec
 from grainflow_protocol.wire.spans import Span, Spans
@@ -62,24 +61,24 @@ class Checkpoint:
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
         self.is_recording = True
-        self.snapshot_number = 0
         self.kept_bytes = 0  # since the round's records were last replaced
         self._queued_bytes = self._written_bytes = 0  # only the writer's thread changes the second of these
-        self._fingerprints = Fingerprinter()
         self._read: tuple[int, bytes] | None = None  # how many items an iterator has given, and their digest
         self._noted_step = -1
-        self._named: set[str] = set()
-        self._is_claimed = self._matches = False
+        self._matches = False
         self._pending = _Pending()
         self._writer = Writer(self.path, self._pending.flush)
         weakref.finalize(self, self._writer.close)
         try:
-            self._facts, self._last_step = self._writer.now(lambda database: (database.facts(), database.last_step()))
+            format, facts, self._last_step = self._writer.now(lambda it: (it.format, it.facts(), it.last_step()))
+            if self._last_step < 0:
+                format, facts = FORMAT, {}  # the journal holds no work yet, so any job may take it
+            self.identity = Identity(self.path, format, facts)
         except BaseException:
             self.close()
             raise
-        if self._last_step < 0:
-            self._facts = {}  # the journal holds no work yet, so any job may take it
+        self.snapshot_number: int = facts.get("snapshot", 0)
+        self._read_earlier = facts.get("read", (0, ""))
 
     @property
     def error(self) -> CheckpointError | None:
@@ -101,84 +100,34 @@ class Checkpoint:
         if self.error is not None and self.error.__traceback__ is None:
             raise self.error
 
-    def _refusal(self, what: str, remedy: str = "") -> CheckpointError:
-        remedy = f"{remedy}To start afresh, delete it or choose another path"
-        return CheckpointError(f"the checkpoint {self.path!r} {what}. {remedy}")
-
-    def check(self, kind: str, code: dict[str, Any], items: Any, seed: bytes | None, *, mended: bool) -> bytes:
-        """Refuse another job's journal. `items` is `None` for an iterator. Returns the seed to use."""
-        parts = {
-            name: digest for role in code for name, digest in self._fingerprints.parts_of(role, code[role]).items()
-        }
-        ours: dict[str, Any] = {"kind": kind, "code": parts, "python": PYTHON, "items": None}
-        if items is not None:
-            ours["items"] = [len(items), self._fingerprints.of(items).hex()]
-        ours["seed"] = (seed or bytes.fromhex(self._facts.get("seed", "")) or os.urandom(8)).hex()
-        if self._facts:
-            self._compare(ours, self._facts, mended)
-        self._facts |= ours
-        self.snapshot_number = self._facts.get("snapshot", 0)
-        self._name_classes()
-        return bytes.fromhex(ours["seed"])
-
-    def claim(self) -> None:
-        """The first write, once every check has passed."""
+    def claim(self, assets: JobAssets) -> None:
+        """The last check, and then the first write."""
+        self.identity.check_assets(assets)
+        facts, is_empty = dict(self.identity.facts), self._last_step < 0
 
         def write(database: Database) -> None:
-            if database.facts() != self._facts:
-                database.set_facts(self._facts)
+            if is_empty:
+                database.clear()
+            if database.facts() != facts:
+                database.set_facts(facts)
                 database.commit()
 
-        self._writer.now(write)
-        self._is_claimed = True
-
-    def _compare(self, ours: dict[str, Any], theirs: dict[str, Any], mended: bool) -> None:
-        if ours["kind"] != theirs["kind"]:
-            raise self._refusal(f"is of {theirs['kind']}, and this is {ours['kind']}")
-        if ours["items"] != theirs["items"]:
-            was, now = (f"{facts['items'][0]:,}" if facts["items"] else "an iterator" for facts in (theirs, ours))
-            how = f"as many ({now}), but not the same" if was == now else f"it had {was}, and this call has {now}"
-            raise self._refusal(f"is of other items: {how}")
-        if ours["seed"] != theirs["seed"]:
-            raise self._refusal("is of another seed", "Leave seed out to use the journal's. ")
-        changed = [name for name in ours["code"] | theirs["code"] if ours["code"].get(name) != theirs["code"].get(name)]
-        if changed and not mended:
-            if ours["python"] != theirs["python"]:
-                changed = [f"Python, which was {theirs['python']}"]
-            remedy = "If the results so far still hold, pass mended=True. "
-            raise self._refusal(f"is of another function. What differs: {'; '.join(changed[:8])}", remedy)
-
-    def _name_classes(self) -> None:
-        """Give the user's classes the ids that they had, so that saved objects load as instances of today's."""
-        ids = self._facts.setdefault("classes", {})
-        met, self._fingerprints.classes = self._fingerprints.classes, {}
-        new = {name: classes.keep_id(cls, ids.get(name)) for name, cls in met.items() if name not in self._named}
-        self._named.update(new)
-        if new.keys() - ids.keys():
-            ids |= new
-            if self._is_claimed:
-                facts = {"classes": dict(ids)}
-                self._writer.later(lambda database: database.set_facts(facts))
-
-    def digest_arguments(self, arguments: Any) -> str:
-        digest = self._fingerprints.of(arguments).hex()
-        self._name_classes()
-        return digest
+        writer = self._writer  # and not `self`, which must be free to be collected
+        writer.now(write)
+        self.identity.save = lambda facts: writer.later(lambda database: database.set_facts(facts))
 
     def watched(self, items: Iterable[Any]) -> Iterator[Any]:
-        digest = b""
+        digest, digest_item, (earlier_count, earlier_digest) = b"", self.identity.digest_item, self._read_earlier
         for count, item in enumerate(items, 1):
-            digest = hashlib.blake2b(digest + self._fingerprints.of(item), digest_size=16).digest()
-            if self._fingerprints.classes:
-                self._name_classes()
+            digest = hashlib.blake2b(digest + digest_item(item), digest_size=16).digest()
             self._read = count, digest
-            if count == self._facts.get("read", (0, ""))[0]:
-                self._matches = digest.hex() == self._facts["read"][1]
+            if count == earlier_count:
+                self._matches = digest.hex() == earlier_digest
             yield item
 
     def fast_forward(self, items: IteratorItems) -> list[Block]:
         """Read a `watched` iterator as far as the journal's run did. Returns the blocks that still lack a result."""
-        count, _ = self._facts.get("read", (0, ""))
+        count, _ = self._read_earlier
         missing = Spans([(0, limits.GRAINS)])
         for span in _done(self._headers(_step(RoundSpec())))[0]:
             missing.remove(*span)
@@ -186,11 +135,11 @@ class Checkpoint:
         while items.count < count and items.total is None:
             unfinished += [block for block in items.read(count - items.count)[0] if missing.within(*block[:2])]
         if items.count < count:
-            raise items.error or self._refusal(
-                f"is of other items: it had {count:,} or more, and these are {items.count:,}"
+            raise items.error or refusal(
+                self.path, f"is of other items: it had {count:,} or more, and these are {items.count:,}"
             )
         if count and not self._matches:
-            raise self._refusal(f"is of other items: the first {count:,} are not all the same")
+            raise refusal(self.path, f"is of other items: the first {count:,} are not all the same")
         return unfinished
 
     def _headers(self, step: int) -> list[tuple[int, Header]]:
@@ -201,7 +150,7 @@ class Checkpoint:
         step = _step(round)
         done, headers = _done(self._headers(step))
         if headers and self._writer.now(lambda database: database.arguments(step)) != arguments:
-            raise self._refusal(f"has round {round.number} with other arguments")
+            raise refusal(self.path, f"has round {round.number} with other arguments")
 
         def read(chosen: list[tuple[int, Header]]) -> list[tuple[Results, Payload]]:
             records = self._writer.now(lambda database: database.read(chosen)) if chosen else []

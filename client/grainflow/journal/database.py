@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import sqlite3
 import zlib
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from grainflow.journal import lock
 from grainflow_protocol.errors import CheckpointError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Buffer
 from grainflow_protocol.wire.spans import Span
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"grfl")
 SNAPSHOT_STEP = -1
 
 _PIECE_BYTES = 64 * limits.MIB  # SQLite takes no value over 1 GB
+_FOREIGN = "is not a grainflow journal, or its first bytes are damaged"
 _SCHEMA = (
-    f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     "CREATE TABLE rounds (step INTEGER PRIMARY KEY, arguments TEXT NOT NULL)",
@@ -46,6 +49,22 @@ class Header(msgspec.Struct, array_like=True, gc=False):
     crc: int  # of the parts, end to end
 
 
+_Digest = Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")]
+
+
+class _Facts(msgspec.Struct):
+    """Those of every format. Their form is all that can be checked in format 1."""
+
+    kind: str
+    python: str
+    seed: _Digest
+    code: dict[str, _Digest]
+    items: tuple[int, _Digest] | None
+    classes: dict[str, str]
+    read: tuple[int, _Digest] = (0, "")
+    snapshot: int = 0
+
+
 _decode_header = msgspec.msgpack.Decoder(Header).decode
 
 
@@ -54,16 +73,20 @@ class Database:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.format = FORMAT
         if os.path.exists(path) and not os.path.isfile(path):
             raise self._refusal("is not a file")
         if not os.path.isdir(os.path.dirname(path)):
             raise CheckpointError(f"the checkpoint {path!r} is in a folder that does not exist")
-        self._sql = sqlite3.connect(path, timeout=0, isolation_level=None)
-        try:
+        with contextlib.ExitStack() as opened:
+            if lock.IS_NEEDED:
+                opened.callback(lock.FileLock(path).close)
+            name = f"{Path(path).as_uri()}?nolock=1" if lock.IS_NEEDED else path
+            self._sql = sqlite3.connect(name, timeout=0, isolation_level=None, uri=lock.IS_NEEDED)
+            opened.callback(self._sql.close)
+            self._sql.text_factory = bytes.decode  # so that bad text raises an error of its own
             self._open()
-        except BaseException:
-            self._sql.close()
-            raise
+            self.close = opened.pop_all().close
 
     def _open(self) -> None:
         run = self._sql.execute
@@ -73,16 +96,26 @@ class Database:
             run(f"PRAGMA {name}").fetchone()[0]
             for name in ("application_id", "user_version", "page_count", "page_size")
         )
-        size = os.path.getsize(self.path)
-        if size and owner != APPLICATION_ID:
-            raise self._refusal("is not a grainflow journal")
-        if version > FORMAT:
-            raise self._refusal(f"has format {version}, and this grainflow reads up to {FORMAT}: upgrade it")
-        if size < pages * page_bytes or run("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-            raise self.damage()
+        if size := os.path.getsize(self.path):
+            self._check(owner, version, is_short=size < pages * page_bytes)
+            self.format = version
         run("BEGIN EXCLUSIVE")
-        for statement in () if size else _SCHEMA:
+        for statement in () if size else (f"PRAGMA application_id = {APPLICATION_ID}", *_SCHEMA):
             run(statement)
+
+    def _check(self, owner: int, version: int, *, is_short: bool) -> None:
+        if owner != APPLICATION_ID:
+            raise self._refusal(_FOREIGN)
+        if version > FORMAT:
+            raise self._refusal(
+                f"has format {version}, and this grainflow reads up to {FORMAT}: upgrade it, unless the file is damaged"
+            )
+        if version < 1 or is_short or self._sql.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+            raise self.damage()
+        # The statistics that SQLite's own tools may add are harmless.
+        schema = {row[0] for row in self._sql.execute("SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'")}
+        if schema != set(_SCHEMA[1:]):
+            raise self.damage()
 
     def _refusal(self, what: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.path!r} {what}. It was left as it is")
@@ -94,17 +127,40 @@ class Database:
         self._sql.execute("COMMIT")
         self._sql.execute("BEGIN")
 
-    def close(self) -> None:
-        self._sql.close()
+    def clear(self) -> None:
+        """Make it an empty journal of today's format."""
+        for table in "facts", "rounds", "records", "pieces":
+            self._sql.execute(f"DELETE FROM {table}")
+        self._sql.execute(_SCHEMA[0])
+        self.format = FORMAT
+
+    def _sealed(self, key: object, text: str) -> str:
+        """From format 2, a row's text ends in a CRC-32 of its key and itself."""
+        return text if self.format == 1 else f"{text} {zlib.crc32(f'{key} {text}'.encode()):08x}"
+
+    def _unsealed(self, key: object, stored: object) -> str:
+        if (
+            not isinstance(stored, str)
+            or self._sealed(key, text := stored if self.format == 1 else stored[:-9]) != stored
+        ):
+            raise self.damage()
+        return text
+
+    def _crc(self, step: int, header: bytes) -> int:
+        return zlib.crc32(header, 0 if self.format == 1 else step & 0xFFFFFFFF)
 
     def facts(self) -> dict[str, Any]:
+        rows = self._sql.execute("SELECT name, value FROM facts").fetchall()
         try:
-            return {name: json.loads(value) for name, value in self._sql.execute("SELECT name, value FROM facts")}
-        except ValueError:
+            facts = {name: json.loads(self._unsealed(name, value)) for name, value in rows}
+            if facts or self.last_step() >= 0:
+                msgspec.convert(facts, _Facts)
+        except (ValueError, msgspec.ValidationError):
             raise self.damage() from None
+        return facts
 
     def set_facts(self, facts: dict[str, Any]) -> None:
-        rows = [(name, json.dumps(value)) for name, value in facts.items()]
+        rows = [(name, self._sealed(name, json.dumps(value))) for name, value in facts.items()]
         self._sql.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
     def last_step(self) -> int:
@@ -113,16 +169,16 @@ class Database:
 
     def arguments(self, step: int) -> str:
         row = self._sql.execute("SELECT arguments FROM rounds WHERE step = ?", (step,)).fetchone()
-        return str(row[0]) if row else ""
+        return self._unsealed(step, row[0]) if row else ""
 
     def set_arguments(self, step: int, digest: str) -> None:
-        self._sql.execute("INSERT OR REPLACE INTO rounds VALUES (?, ?)", (step, digest))
+        self._sql.execute("INSERT OR REPLACE INTO rounds VALUES (?, ?)", (step, self._sealed(step, digest)))
 
     def add(self, step: int, record: Record) -> None:
         body = memoryview(b"".join(record.parts))
         header = Header(record.spans, record.on_device, list(map(len, record.parts)), zlib.crc32(body))
         encoded = msgspec.msgpack.encode(header)
-        row = step, encoded, zlib.crc32(encoded)
+        row = step, encoded, self._crc(step, encoded)
         id = self._sql.execute("INSERT INTO records (step, header, crc) VALUES (?, ?, ?)", row).lastrowid
         for start in range(0, len(body), _PIECE_BYTES):
             self._sql.execute("INSERT INTO pieces VALUES (?, ?)", (id, body[start : start + _PIECE_BYTES]))
@@ -135,7 +191,7 @@ class Database:
 
     def headers(self, step: int) -> list[tuple[int, Header]]:
         rows = self._sql.execute("SELECT id, header, crc FROM records WHERE step = ? ORDER BY id", (step,)).fetchall()
-        if any(zlib.crc32(header) != crc for _, header, crc in rows):
+        if any(not isinstance(header, bytes) or self._crc(step, header) != crc for _, header, crc in rows):
             raise self.damage()
         return [(id, _decode_header(header)) for id, header, _ in rows]
 
@@ -143,7 +199,7 @@ class Database:
         records = []
         for id, header in headers:
             rows = self._sql.execute("SELECT data FROM pieces WHERE record = ? ORDER BY rowid", (id,))
-            body = b"".join([data for (data,) in rows])
+            body = b"".join([data for (data,) in rows if isinstance(data, bytes)])
             if zlib.crc32(body) != header.crc:
                 raise self.damage()
             edges = itertools.pairwise(itertools.accumulate(header.sizes, initial=0))
@@ -151,13 +207,21 @@ class Database:
         return records
 
 
+def is_journal(content: bytes) -> bool:
+    return content.startswith(b"SQLite format 3") and content[68:72] == APPLICATION_ID.to_bytes(4)
+
+
 def explain(path: str, error: BaseException) -> CheckpointError:
     if isinstance(error, CheckpointError):
         return error
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if isinstance(error, BlockingIOError):
+        code = sqlite3.SQLITE_BUSY
+    elif isinstance(error, UnicodeDecodeError) or code == sqlite3.SQLITE_ERROR:  # every statement here is sound
+        code = sqlite3.SQLITE_CORRUPT
     what = {
         sqlite3.SQLITE_BUSY: "is in use by another call or process",
-        sqlite3.SQLITE_NOTADB: "is not a grainflow journal",
+        sqlite3.SQLITE_NOTADB: _FOREIGN,
         sqlite3.SQLITE_CORRUPT: "is cut short or damaged",
         sqlite3.SQLITE_FULL: "cannot grow, since its disk is full",
     }.get(code, f"cannot be used ({error}): check its permissions, and the space and quota on its disk")

@@ -1,41 +1,43 @@
-"""Digests of code and data that are the same in every process.
+"""Digests of values that are the same in every process, and differ when workers would receive something else.
 
-A pickle's are not: it holds the order of sets, which objects are shared, line numbers and random class ids.
+Each value is taken apart by the pickler that sends it. Its pickle itself would not do: that holds the order of sets,
+which objects are shared, line numbers and random class ids. What travels by name is noted in `uses`, for `sources.py`.
 """
 
 from __future__ import annotations
 
-import copyreg
 import enum
-import functools
 import hashlib
+import inspect
 import marshal
+import pickle
 import sys
 import types
+import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from grainflow.shipping.modules import OUR_PACKAGES, is_installed
-from grainflow.shipping.pickling import captured, names_in
-from grainflow_protocol import tensors
+from grainflow.journal.uses import Reads, Uses, reads_of
+from grainflow_protocol import payloads
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.wire import limits
 
 _SCALARS = {int, float, complex, bool, str, bytes, type(None)}
-_BOOKKEEPING = {
-    "__annotations__",
-    "__dict__",
-    "__weakref__",
-    "__doc__",
-    "__module__",
-    "__firstlineno__",
-    "__slotnames__",
-    "_abc_impl",
-}
-_CODE = (types.FunctionType, type)
+# What Python keeps in a class for itself. A dataclass's `__doc__` may hold addresses.
+_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_BOOKKEEPING |= {"__static_attributes__", "__annotate_func__", "_value2member_map_"}
+_NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
+_NAMED_TYPES = (typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType)  # pickled with a random id
+_NAMED_TYPE_FIELDS = ("name", "bound", "constraints", "supertype")
+_CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
+_DEEPEST = 100_000  # far more than can be pickled, but an object may make new parts without end
+_SET = b"set"
+
+Opened = tuple[bytes, Iterable[Any]]  # a value's own bytes, and the values inside it
+_Known = dict[int, tuple[bytes | int, Any]]  # by id: a digest, or the depth of one under way; and the value itself
 
 
-def _hash(*parts: Any) -> bytes:
+def digest_of(*parts: Any) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for part in parts:
         digest.update(part)
@@ -46,154 +48,250 @@ def _plain(value: Any) -> bytes:
     return marshal.dumps(value, 2)  # the last version that does not record sharing
 
 
-@functools.cache
-def _is_users(module_name: str | None) -> bool:
-    """Whether the module's code can change between two runs of a script, other than by an upgrade."""
-    module = sys.modules.get(module_name or "")
-    if module is None or module_name == "__main__":
-        return True
-    path = getattr(module, "__file__", None)
-    return bool(path) and module.__name__.partition(".")[0] not in OUR_PACKAGES and not is_installed(str(path))
+def _name_of(code: Any) -> str:
+    return f"{code.__module__}.{code.__qualname__}"
 
 
 class Fingerprinter:
+    """Its public fields collect what it has met."""
+
     def __init__(self) -> None:
-        self.classes: dict[str, type] = {}  # the user's classes that have been seen, by name
-        self._known: dict[int, tuple[bytes, Any]] = {}  # by id, with the object so that its id is not reused
-        self._code: dict[int, tuple[bytes, Any]] = {}
+        self.uses = Uses()
+        self.has_new_uses = False
+        self.classes: dict[str, type] = {}  # those that travel by value, by name
+        self.broadcasts: dict[str, Broadcast[Any]] = {}  # by fingerprint
+        self.unknown: set[str] = set()  # what could not be taken apart
+        self._pickler = payloads.Dump(None)
+        self._noted: set[object] = set()
+        self._met_classes: dict[int, type] = {}  # by id
+        self._item_classes: _Known = {}
+        self._shared: dict[str, bytes] = {}  # fingerprints of broadcast values, by their digests
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.has_new_uses or self.classes or self.broadcasts or self.unknown)
 
     def of(self, value: Any) -> bytes:
-        try:
-            return self._of(value)
-        except RecursionError:
-            return _plain(f"a deep {type(value).__qualname__}")
-        finally:
-            self._known.clear()
+        self._pickler = payloads.Dump(None)  # it remembers some of what it has seen
+        return self._walk(value, {})
+
+    def of_item(self, item: Any) -> bytes:
+        """For one of many items. Their classes are taken apart only once."""
+        if type(item) in _SCALARS:
+            return _plain(item)
+        return self._walk(item, {}, self._item_classes)
 
     def parts_of(self, role: str, code: Any) -> dict[str, str]:
         """A digest for the code, and one for each name that it uses, so that a difference can be named."""
         parts: dict[str, Any] = {f"the code of {role}": code}
-        if isinstance(code, types.FunctionType) and _is_users(code.__module__):
-            parts = {f"the code of {role}": (code.__code__, code.__defaults__, code.__kwdefaults__)}
-            parts |= {f"{name!r}, which {role} uses": value for name, value in _inputs(code)}
-        elif isinstance(code, type) and _is_users(code.__module__):
-            self.classes[f"{code.__module__}.{code.__qualname__}"] = code
-            parts = {f"the bases of {role}": code.__bases__}
-            parts |= {f"{role}'s {name!r}": value for name, value in _members(code)}
-        return {name: self.of(value).hex() for name, value in parts.items()}
+        if isinstance(code, types.FunctionType | type) and self._is_copied(code):
+            if isinstance(code, type):
+                self._note_class(code)
+                parts = {f"the bases of {role}": (type(code), code.__bases__)}
+                parts |= {f"{role}'s {name!r}": value for name, value in _members(code).items()}
+            else:
+                parts = {f"the code of {role}": _own_parts(code)}
+                parts |= {f"{name!r}, which {role} uses": value for name, value in self._inputs(code).items()}
+        known: _Known = {}
+        return {name: self._walk(value, known).hex() for name, value in parts.items()}
 
-    def _of(self, value: Any) -> bytes:
-        if type(value) in _SCALARS:
-            return _plain(value)
-        memo = self._code if isinstance(value, _CODE) else self._known
-        if (known := memo.get(id(value))) is None:
-            memo[id(value)] = b"itself", value
-            known = memo[id(value)] = self._of_object(value), value
-        return known[0]
+    def _walk(self, root: Any, known: _Known, classes: _Known | None = None) -> bytes:
+        """It keeps a stack of its own, since recursion would give up on values that can still be pickled."""
+        stack: list[tuple[Any, list[bytes], Iterator[Any]]] = []
+        parts, inner = [b""], iter([root])
+        while len(stack) < _DEEPEST:
+            for value in inner:
+                if type(value) in _SCALARS:
+                    parts.append(_plain(value))
+                elif met := known.get(id(value)) or (classes and classes.get(id(value))):
+                    parts.append(_plain(("cycle", len(stack) - met[0])) if isinstance(met[0], int) else met[0])
+                else:
+                    known[id(value)] = len(stack), value
+                    stack.append((value, parts, inner))
+                    own, values = self._open(value)
+                    parts, inner = [_SET if own is _SET else len(own).to_bytes(8) + own], iter(values)
+                    break
+            else:
+                digest = b"#" + digest_of(b"".join([_SET, *sorted(parts[1:])] if parts[0] is _SET else parts))
+                if not stack:
+                    return digest[1:]
+                value, parts, inner = stack.pop()
+                known[id(value)] = digest, value
+                if classes is not None and isinstance(value, type):
+                    classes[id(value)] = digest, value
+                parts.append(digest)
+        known.clear()
+        self.unknown.add(f"a {type(root).__qualname__}, which is nested too deeply")
+        return b""
 
-    def _of_all(self, label: str, values: Iterable[Any]) -> bytes:
-        return _hash(_plain(label), b"".join(map(self._of, values)))
-
-    def _of_object(self, value: Any) -> bytes:
-        kind, numpy = type(value), sys.modules.get("numpy")
+    def _open(self, value: Any) -> Opened:
+        kind = type(value)
         if kind is list or kind is tuple:
-            if _SCALARS.issuperset(map(type, value)):
-                return _hash(_plain(value))
-            return self._of_all(kind.__name__, value)
+            return (_plain(value), ()) if _SCALARS.issuperset(map(type, value)) else (kind.__name__.encode(), value)
         if kind is dict:
-            return self._of_all("dict", (list(value), list(value.values())))
-        if isinstance(value, set | frozenset):
-            return _hash(b"set", *sorted(map(self._of, value)))
-        if numpy is not None and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
-            return _of_array(value)
-        if tensors.is_tensor(value) and (reduced := tensors.reduce_tensor(value, tuple)) is not NotImplemented:
-            raw, dtype, shape, strides, *_ = reduced[1]  # its own pickle holds an address
-            return _hash(_plain((dtype, shape, strides)), raw)
-        if kind is types.CodeType:
-            return self._of_all("code", (value.co_code, value.co_consts, value.co_names, value.co_argcount))
-        if isinstance(value, types.ModuleType):
-            return _plain(value.__name__)
-        if isinstance(value, _CODE):
-            return self._of_code(value)
-        if isinstance(value, enum.Enum):
-            return self._of_all("enum", (kind, value.name, value.value))
-        if kind in (staticmethod, classmethod, functools._lru_cache_wrapper):
-            return self._of(value.__wrapped__)
-        if isinstance(value, Broadcast):  # its own digest is of a pickle, which is not stable
-            return self._of_all("broadcast", [value.value])
-        if kind is property:
-            return self._of_all("property", (value.fget, value.fset))
-        return self._of_reduced(value)
-
-    def _of_code(self, code: Any) -> bytes:
-        name = f"{code.__module__}.{code.__qualname__}"
-        is_users = _is_users(code.__module__)
-        if isinstance(code, type):
-            if is_users:
-                self.classes[name] = code
-            return self._of_all(name, (code.__bases__, _members(code)) if is_users else ())
-        if not is_users:  # such as a library's decorator, around the user's function
-            return self._of_all(name, [code.__wrapped__] if hasattr(code, "__wrapped__") else _enclosed(code))
-        return self._of_all(name, (code.__code__, code.__defaults__, code.__kwdefaults__, _inputs(code)))
-
-    def _of_reduced(self, value: Any) -> bytes:
+            return b"dict", (list(value), list(value.values()))
+        if kind is set or kind is frozenset:
+            # The order of visits decides where a cycle is cut, so it must not follow the hashes.
+            return _SET, [
+                kind.__name__,
+                *(value if _SCALARS.issuperset(map(type, value)) else sorted(value, key=_roughly)),
+            ]
         try:
-            reducer = copyreg.dispatch_table.get(type(value))
-            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
-        except Exception:  # it cannot travel, which pickling will report if it matters
-            return self._of(type(value))
+            return self._open_object(value)
+        except Exception as error:
+            self.unknown.add(f"a {kind.__qualname__} ({error})")
+            return b"unknown", (_name_of(kind),)
+
+    def _open_object(self, value: Any) -> Opened:
+        kind, numpy = type(value), sys.modules.get("numpy")
+        if numpy is not None and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+            return _of_array(value), ()
+        if kind is pickle.PickleBuffer:
+            return digest_of(value.raw()), ()
+        if kind is types.CodeType:
+            return _open_code(value)
+        if kind in _NAMED_TYPES:
+            return b"named type", (kind, *(getattr(value, f"__{name}__", None) for name in _NAMED_TYPE_FIELDS))
+        if issubclass(kind, Broadcast):
+            return self._of_broadcast(value), ()
+        if issubclass(kind, enum.Enum):
+            return b"enum", (kind, value._name_, value._value_)
+        if issubclass(kind, types.ModuleType):
+            return self._open_module(value, None)
+        if (kind is types.FunctionType or issubclass(kind, type)) and self._is_copied(value):
+            if kind is types.FunctionType:
+                return b"function", (value.__name__, _own_parts(value), self._inputs(value))
+            self._note_class(value)
+            return b"class", (value.__name__, kind, value.__bases__, _members(value))
+        return self._open_reduced(value)
+
+    def _is_copied(self, code: Any) -> bool:
+        """Whether this function or class travels by value, in cloudpickle's usual way."""
+        try:
+            reduced = self._pickler.reducer_override(code)
+        except Exception:  # `_open_reduced` meets this again, and reports it
+            return False
+        if reduced is NotImplemented:
+            return False
+        return len(reduced) == 6 if isinstance(code, type) else any(each is code.__code__ for each in reduced[1])
+
+    def _open_reduced(self, value: Any) -> Opened:
+        """The steps are those of `pickle`."""
+        reduced = self._pickler.reducer_override(value)
+        if reduced is NotImplemented:
+            if isinstance(value, types.FunctionType | type):
+                reduced = value.__qualname__
+            elif (reducer := self._pickler.dispatch_table.get(type(value))) is not None:
+                reduced = reducer(value)
+            else:
+                reduced = value.__reduce_ex__(5)
         if isinstance(reduced, str):
-            return _plain(reduced)
-        return self._of_all("object", (*reduced[:3], *(list(rest or ()) for rest in reduced[3:5])))
+            module = pickle.whichmodule(value, reduced)  # type: ignore[attr-defined]
+            if self._is_new((module, reduced)):
+                self.uses.modules.add(module)
+                self.uses.names.update(reduced.split("."))
+            return _plain((module, reduced)), ()
+        maker, arguments, *state = reduced[:3]
+        if isinstance(value, set | frozenset) and arguments == (list(value),):
+            arguments = set(value)
+        return b"object", (maker, arguments, state, [list(rest or ()) for rest in reduced[3:5]], reduced[5:])
+
+    def _open_module(self, module: types.ModuleType, alias: str | None) -> Opened:
+        """With an `alias`, the code that uses the module shows which of its names matter."""
+        _, (name, *copied) = self._pickler.dispatch_table[types.ModuleType](module)
+        if copied:
+            return b"module", (name, {key: value for key, value in copied[0].items() if not key.startswith("__")})
+        if self._is_new((name, alias, "module")):
+            self.uses.modules.add(name)
+            if alias is None:
+                self.uses.whole_modules.add(name)
+            else:
+                self.uses.aliases.add((alias, name))
+        return b"module", (name,)
+
+    def _inputs(self, function: types.FunctionType) -> dict[str, Any]:
+        """What a function has captured."""
+        scope = function.__globals__
+        reads = reads_of(function.__code__, scope.get("__package__") or "")
+        if self._is_new(reads):
+            self.uses.add(reads.uses)
+        values = [(name, scope[name]) for name in reads.globals if name in scope]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                values.append((name, cell.cell_contents))
+            except ValueError:  # it has no value yet
+                continue
+        if scope.get("__name__") == "functools":  # `singledispatch` keeps a count that depends on what was imported
+            values = [(name, value) for name, value in values if name != "cache_token"]
+        return {name: self._as_read(name, value, reads) for name, value in values}
+
+    def _as_read(self, name: str, value: Any, reads: Reads) -> Any:
+        if type(value) is types.ModuleType:
+            return self._open_module(value, name)
+        if _name_of(type(value)) in _NAMESPACES and name not in reads.uses.passed and not reads.uses.reflects:
+            # A script's parsed options, most of which never reach the grain.
+            read = sorted(reads.attributes.get(name, ()))
+            if not any(hasattr(type(value), attribute) for attribute in read):
+                return b"namespace", {each: vars(value)[each] for each in read if each in vars(value)}
+        return value
+
+    def _of_broadcast(self, handle: Broadcast[Any]) -> bytes:
+        if handle.digest not in self._shared:
+            self._shared[handle.digest] = self._walk(payloads.load(handle.payload), {})
+        self.broadcasts[self._shared[handle.digest].hex()] = handle
+        return self._shared[handle.digest]
+
+    def _note_class(self, cls: type) -> None:
+        """Classes of one name, such as a factory makes, are numbered in the order in which they are met."""
+        if id(cls) not in self._met_classes:
+            name = _name_of(cls)
+            count = sum(_name_of(other) == name for other in self._met_classes.values())
+            self._met_classes[id(cls)] = cls
+            self.classes[f"{name} {count + 1}" if count else name] = cls
+
+    def _is_new(self, use: object) -> bool:
+        if use in self._noted:
+            return False
+        self._noted.add(use)
+        self.has_new_uses = True
+        return True
 
 
-def _inputs(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """What it has captured. An imported module's containers are left out: workers have their own."""
-    uses = dict(captured(function))
-    modules, names = list(uses.items()), dict.fromkeys(names_in(function.__code__))
-    attributes = list(_attributes(modules, names, set()))
-    is_imported = function.__module__ != "__main__" and function.__module__ in sys.modules
-    return attributes + [
-        (name, value)
-        for name, value in uses.items()
-        if not is_imported
-        or name in function.__code__.co_freevars
-        or type(value) in (*_SCALARS, tuple)
-        or isinstance(value, _CODE)
-    ]
+def _own_parts(function: types.FunctionType) -> tuple[Any, ...]:
+    return function.__code__, function.__defaults__, function.__kwdefaults__, function.__dict__
 
 
-def _enclosed(function: types.FunctionType) -> list[Any]:
-    """What a library's closure was made from. Its containers are left out, since they may be caches or counters."""
-    free = (value for name, value in captured(function) if name in function.__code__.co_freevars)
-    return [value for value in free if _is_constant_or_code(value) or hasattr(value, "dtype")]
+def _open_code(code: types.CodeType) -> Opened:
+    """The names of its parameters count, since a caller may use them. Those of other local variables do not."""
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _CALLING_FLAGS
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return _plain((code.co_code, code.co_exceptiontable, code.co_names, parameters, counts)), code.co_consts
 
 
-def _is_constant_or_code(value: Any) -> bool:
-    return type(value) in (*_SCALARS, tuple) or callable(value)
+def _members(cls: type) -> dict[str, Any]:
+    return {name: vars(cls)[name] for name in sorted(vars(cls).keys() - _BOOKKEEPING)}
 
 
-def _attributes(values: Iterable[tuple[str, Any]], names: Iterable[str], seen: set[str]) -> Iterator[tuple[str, Any]]:
-    """What code that mentions these names may take from the user's modules among `values`."""
-    for owner, module in values:
-        if isinstance(module, types.ModuleType) and module.__name__ not in seen and _is_users(module.__name__):
-            seen.add(module.__name__)
-            inside = [(f"{owner}.{name}", vars(module)[name]) for name in names if name in vars(module)]
-            yield from (pair for pair in inside if _is_constant_or_code(pair[1]))
-            yield from _attributes(inside, names, seen)
-
-
-def _members(cls: type) -> list[tuple[str, Any]]:
-    return sorted(
-        ((name, value) for name, value in vars(cls).items() if name not in _BOOKKEEPING), key=lambda pair: pair[0]
-    )
+def _roughly(value: Any) -> bytes:
+    """A key that follows from a value's own plain fields."""
+    fields = value if type(value) is tuple else getattr(value, "__dict__", {"": value}).values()
+    return _plain([type(value).__name__, *(each for each in fields if type(each) in _SCALARS)])
 
 
 def _of_array(array: Any) -> bytes:
-    digest = hashlib.blake2b(_plain((str(array.dtype), array.shape)), digest_size=16)
+    digest = hashlib.blake2b(_plain((str(array.dtype), array.shape, array.flags.fnc)), digest_size=16)
     rows = array.reshape(1) if not array.ndim else array
     # A few rows at a time, since it may be a file larger than memory.
     step = max(1, 16 * limits.MIB * len(rows) // (array.nbytes or 1))
     for start in range(0, len(rows) if array.nbytes else 0, step):
-        digest.update(rows[start : start + step].tobytes())
+        for field in _fields(rows[start : start + step]):
+            digest.update(field.tobytes())
     return digest.digest()
+
+
+def _fields(array: Any) -> Iterator[Any]:
+    """The gaps between the fields of a record hold whatever was in memory."""
+    if array.dtype.names is None:
+        yield array
+    for name in array.dtype.names or ():
+        yield from _fields(array[name])

@@ -15,6 +15,7 @@ from grainflow_protocol.errors import CheckpointError
 
 T = TypeVar("T")
 Action = Callable[[Database], Any]
+_Task = tuple[Action, Future[Any] | None]
 
 COMMIT_S = 0.5
 
@@ -27,9 +28,13 @@ class Writer:
         self._path = path
         self._before_commit = before_commit
         # A SimpleQueue, since the garbage collector may close the journal from inside another `put`.
-        self._actions: queue.SimpleQueue[tuple[Action, Future[Any] | None] | None] = queue.SimpleQueue()
+        self._actions: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="grainflow-journal", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:  # such as Ctrl-C, after which the thread may be running
+            self._actions.put(None)
+            raise
 
     def later(self, action: Action) -> None:
         self._actions.put((action, None))
@@ -51,24 +56,24 @@ class Writer:
             self._thread.join()
 
     def _run(self) -> None:
+        # The file is opened for the first action, since only then is there an owner who will close it.
+        if (first := self._actions.get()) is None:
+            return
         try:
             with contextlib.closing(Database(self._path)) as database:
-                self._serve(database)
+                self._serve(database, first)
         except BaseException as error:
             self.error = explain(self._path, error)
 
-    def _serve(self, database: Database) -> None:
-        due_s = None
+    def _serve(self, database: Database, first: _Task) -> None:
+        _do(database, *first)
+        due_s: float | None = time.monotonic() + COMMIT_S
         while True:
             with contextlib.suppress(queue.Empty):
-                if (
-                    task := self._actions.get(timeout=None if due_s is None else max(due_s - time.monotonic(), 0))
-                ) is None:
+                timeout_s = None if due_s is None else max(due_s - time.monotonic(), 0)
+                if (task := self._actions.get(timeout=timeout_s)) is None:
                     break
-                action, answer = task
-                result = action(database)
-                if answer is not None:
-                    answer.set_result(result)
+                _do(database, *task)
                 due_s = due_s or time.monotonic() + COMMIT_S
             if due_s is not None and time.monotonic() >= due_s:
                 due_s = None
@@ -78,3 +83,9 @@ class Writer:
     def _commit(self, database: Database) -> None:
         self._before_commit(database)
         database.commit()
+
+
+def _do(database: Database, action: Action, answer: Future[Any] | None) -> None:
+    result = action(database)
+    if answer is not None:
+        answer.set_result(result)
