@@ -1,11 +1,19 @@
 """What a grain prints, logs or warns reaches its client."""
 
+import ctypes
 import logging
+import multiprocessing
+import os
 import re
+import subprocess
 import sys
+import threading
 import warnings
 
+import pytest
+
 from clusters import eventually, in_background
+from grainflow_gpuworker.streams.lines import Lines
 from grainflow_protocol.wire import limits
 from logbook import Logbook
 
@@ -54,3 +62,82 @@ def test_a_flood_is_cut_and_says_so(client, capsys):
     assert limits.OUTPUT_LINES_AT_ONCE <= out.count("\n") < 4000
     assert max(map(len, out.splitlines())) < limits.OUTPUT_LINE_CHARACTERS + 20
     assert "is being dropped" in err
+
+
+def test_a_bar_shows_once_as_it_ended(client, capsys):
+    def grain(_):
+        from tqdm import trange
+
+        for _ in trange(3, desc="outer", mininterval=0):
+            for _ in trange(50, desc="inner", mininterval=0, leave=False):
+                pass
+        for step in range(50):
+            print(f"step {step}", end="\r")
+
+    client.map(grain, [0])
+    out, err = map(untagged, capsys.readouterr())
+    assert out == "step 49\n" and re.fullmatch(r"outer: 100%.* 3/3 .*\n", err)
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("a\r\n\nb \n", ["a", "", "b "]),
+        ("\r1%\r99%  \nnext\n", ["99%", "next"]),
+        ("\r1%\r   \r", []),
+        ("1/9\b\b\b2/9", ["2/9"]),
+        ("1%\x1b[2K\r9%\x1b[K\n", ["9%"]),
+        ("\ra1\n\rb1\n\rc1\x1b[2A\ra2\n\rb2\x1b[A", ["a2", "b2", "c1"]),
+    ],
+)
+def test_lines_are_those_that_a_terminal_is_left_with(written, shown):
+    lines = Lines(0.0)
+    assert lines.write(written, 0.0) + lines.end() == shown
+
+
+def test_a_running_bar_shows_every_ten_seconds_and_a_finished_one_soon():
+    lines, shown = Lines(0.0), []
+    for second in range(25):
+        shown += lines.write(f"\r{second}", second) + lines.due(second)
+    assert shown + lines.write("\n", 25.0) + lines.due(25.1) == ["10", "20"] and lines.due(26.0) == ["24"]
+
+
+def test_what_children_native_code_and_threads_write_arrives_in_order(client, capsys):
+    def grain(_):
+        print("first")
+        subprocess.run("echo child; printf 'caf\\303\\251 \\377\\n' >&2", shell=True, check=True)
+        ctypes.CDLL(None).puts(b"native")
+        sys.stdout.buffer.write(b"bytes\n")
+        for start, text in (multiprocessing.get_context("fork").Process, "fork\n"), (threading.Thread, "thread"):
+            (other := start(target=sys.stdout.write, args=(text,))).start()
+            other.join()
+        os.write(2, b"unfinished")
+
+    client.map(grain, [0])
+    out, err = capsys.readouterr()
+    assert untagged(out).split() == ["first", "child", "native", "bytes", "fork", "thread"]
+    assert re.match(r"\[local-\d\] café \\xff\n", err) and err.endswith("] unfinished\n")
+
+
+def test_a_child_s_flood_is_cut_and_does_not_block(client, capsys):
+    assert client.map(os.system, ["seq 100000 >&2"]) == [0]
+    err = untagged(capsys.readouterr().err)
+    assert err.startswith("1\n2\n") and "is being dropped" in err
+
+
+@pytest.mark.slow
+def test_the_host_s_log_has_it_all_even_under_the_gil_and_before_a_crash(tcp, capsys):
+    def hold_the_gil(_):
+        return ctypes.PyDLL(None).write(2, b"x" * 300_000 + b"\n", 300_001)
+
+    def crash(_):
+        (library := ctypes.PyDLL(None)).write(2, b"last words\n", 11)
+        library._exit(1)
+
+    tcp.start_broker()
+    host, client = tcp.start_worker("w"), tcp.client()
+    assert client.map(os.system, ["echo child >&2"]) == [0] and capsys.readouterr().err == "[w] child\n"
+    assert client.map(hold_the_gil, [0]) == [300_001]
+    client.map(crash, [0], errors="return")
+    eventually(lambda: "last words" in host.log.read_text())
+    assert "child\n" in host.log.read_text() and "x" * 300_000 in host.log.read_text()

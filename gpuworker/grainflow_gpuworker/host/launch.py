@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from grainflow_gpuworker.host.slots import Slot
+from grainflow_gpuworker.streams.pipes import Ends
 from grainflow_protocol.wire.keys import Keys
 
 # Lines on the worker's status pipe. The last two are followed by their cause.
@@ -44,6 +45,7 @@ class Launch(msgspec.Struct):
     parent: int
     page: int
     status: int
+    pipes: Ends
     cache: str
     cache_bytes: int
     leave_by_s: float | None  # on the monotonic clock, which the host's processes share

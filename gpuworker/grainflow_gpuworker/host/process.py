@@ -15,6 +15,7 @@ import msgspec
 from grainflow_gpuworker.host import children, launch
 from grainflow_gpuworker.host.progress import ProgressPage, new_descriptor
 from grainflow_gpuworker.host.slots import Slot
+from grainflow_gpuworker.streams.pipes import SupervisorPipes
 from grainflow_protocol.wire import heap
 from grainflow_protocol.wire.dialer import new_id
 from grainflow_protocol.wire.messages import Suspect
@@ -40,15 +41,23 @@ class WorkerProcess:
         status, theirs = os.pipe()
         self.status: int | None = status
         os.set_blocking(status, False)
+        self._pipes = pipes = SupervisorPipes()
         message = launch.Launch(
-            slot=slot, name=name, id=self.id, parent=os.getpid(), page=page, status=theirs, **settings._asdict()
+            slot=slot,
+            name=name,
+            id=self.id,
+            parent=os.getpid(),
+            page=page,
+            status=theirs,
+            pipes=pipes.ends,
+            **settings._asdict(),
         )
         try:
             # It starts by exec, since CUDA does not survive a fork, and unbuffered, since it may be killed.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "grainflow_gpuworker.run.main", name],
                 stdin=subprocess.PIPE,
-                pass_fds=(page, theirs),
+                pass_fds=(page, theirs, *(end for ends in pipes.ends.values() for end in ends)),
                 env=heap.RECYCLING | os.environ | slot.environment | children.mark(settings.supervisor, self.id),
             )
         except OSError:
@@ -57,6 +66,7 @@ class WorkerProcess:
         finally:
             os.close(page)
             os.close(theirs)
+            pipes.watch(lambda: self.page.heartbeat)
         self.pid = self._process.pid
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
@@ -67,6 +77,7 @@ class WorkerProcess:
         self._read_status()
         if ended:
             self._close_status()
+            self._pipes.finish()
         return ended
 
     def _read_status(self) -> None:
@@ -126,3 +137,4 @@ class WorkerProcess:
 
     def wait(self) -> None:
         self._process.wait()
+        self._pipes.finish()

@@ -75,7 +75,7 @@ class Worker:
         self._packer = ResultPacker(backend, self._quit, workspaces)
         self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
         # An embedded worker shares its client's terminal, so echoing would print each line twice.
-        self._output = Output(lambda: workspaces.job, echoes=not settings.address.startswith("ipc://"))
+        self._output = Output(lambda: workspaces.job, settings.pipes, echoes=not settings.address.startswith("ipc://"))
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
         self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hardware, self._on_freed)
@@ -251,7 +251,8 @@ class Worker:
     def _tick(self) -> bool:
         """The background thread's periodic work. Returns whether the worker is busy."""
         now_s = clock()
-        self._send_output()
+        self._output.collect()
+        self._output.send_pending(self._dialer.send)
         self._page.heartbeat += 1
         if self._wants_to_leave:
             self._leave()

@@ -1,11 +1,10 @@
-"""Catches what grains print, log and warn, for their client."""
+"""Catches what grains print, log and warn, and what their native code and child processes write, for their client."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import re
+import select
 import sys
 import threading
 import time
@@ -15,12 +14,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from grainflow_gpuworker.run.jobs import LoadedJob
+from grainflow_gpuworker.streams.lines import Lines
+from grainflow_gpuworker.streams.pipes import Ends, WorkerPipe
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import STDERR, STDOUT, Line, Message, Printed
 
-_LINE_END = re.compile(r"\r\n|[\r\n]")
 _WARN_EVERY_S = 10.0
+_LEVELS = {1: STDOUT, 2: STDERR}  # by descriptor
+_PIPE = 0  # in place of a thread's id, for text that was read from a pipe
+
+_Writer = tuple[LoadedJob, int, int]  # the job, the stream and the thread
 
 
 class _Budget:
@@ -34,22 +38,33 @@ class _Budget:
 class Output:
     """Collects the output of jobs. Any thread may write, but `send_pending` needs the worker's lock."""
 
-    def __init__(self, current_job: Callable[[], LoadedJob | None], *, echoes: bool) -> None:
+    def __init__(self, current_job: Callable[[], LoadedJob | None], pipes: Ends, *, echoes: bool) -> None:
         """With `echoes`, everything also goes to the worker's own streams."""
         self.pending: deque[tuple[int, Line]] = deque()
+        self.is_restored = False
         self._current_job = current_job
+        self._echoes = echoes
         self._budgets: weakref.WeakKeyDictionary[LoadedJob, _Budget] = weakref.WeakKeyDictionary()
         self._levels: dict[str, int] = {}
-        self._handler = _Handler(self, echoes)
-        self._streams = _Stream(self, sys.stdout, STDOUT, echoes), _Stream(self, sys.stderr, STDERR, echoes)
+        self._lock = threading.RLock()
+        self._unfinished: dict[_Writer, Lines] = {}
+        self._pipes = {_LEVELS[descriptor]: WorkerPipe(descriptor, *ends) for descriptor, ends in pipes.items()}
+        self._readable = select.poll()
+        for source, _ in pipes.values():
+            self._readable.register(source, select.POLLIN)
+        self._handler = _Handler(self)
+        self._streams = _Stream(self, sys.stdout, STDOUT), _Stream(self, sys.stderr, STDERR)
         sys.stdout, sys.stderr = self._streams
         logging.root.addHandler(self._handler)
         os.register_at_fork(after_in_child=self.restore)
 
     def restore(self) -> None:
+        """Write straight to the descriptors from now on, as a forked child and a crashing worker must."""
         sys.stdout, sys.stderr = (stream.original for stream in self._streams)
-        logging.root.removeHandler(self._handler)
-        self._current_job = lambda: None
+        logging.root.handlers = [
+            logging.StreamHandler() if handler is self._handler else handler for handler in logging.root.handlers
+        ]
+        self.is_restored = True
 
     def follow(self, job: LoadedJob) -> None:
         sys.stdout, sys.stderr = self._streams  # an earlier job may have replaced them
@@ -61,28 +76,39 @@ class Output:
                 logging.getLogger(name).setLevel(level)
             self._levels = levels
 
-    @property
-    def job(self) -> LoadedJob | None:
-        job = self._current_job()
-        return None if job is None or job.is_closed else job
+    def write(self, level: int, text: str) -> None:
+        with self._lock:
+            self._read_pipes()  # what a child has written comes first
+            self._write(level, threading.get_ident(), text)
 
-    def add(self, job: LoadedJob, level: int, source: str, text: str) -> None:
-        now_s, budget = time.monotonic(), self._budgets.get(job) or self._budgets.setdefault(job, _Budget())
-        earned = (now_s - budget.printed_s) * limits.OUTPUT_LINES_PER_S
-        budget.lines_left, budget.printed_s = min(budget.lines_left + earned, limits.OUTPUT_LINES_AT_ONCE), now_s
-        if budget.lines_left >= 1:
-            budget.lines_left -= 1
-            self.pending.append((job.handle, (level, _sendable(source), _sendable(text))))
-        elif now_s >= budget.warn_at_s:
-            budget.warn_at_s = now_s + _WARN_EVERY_S
-            notice = f"(output past {limits.OUTPUT_LINES_PER_S} lines a second is being dropped)"
-            self.pending.append((job.handle, (STDERR, "", notice)))
+    def log(self, record: logging.LogRecord, text: str) -> None:
+        with self._lock:
+            self._read_pipes()
+            if (job := self._echo(STDERR, text + "\n")) is None:
+                return
+            self._release_held()
+            if not self._spend_line(job):
+                return
+        line = min(max(record.levelno, 0), 1000), _sendable(record.name), _sendable(text)
+        self.pending.append((job.handle, line))
+
+    def collect(self) -> None:
+        """Take what the pipes hold, and the lines that have been held for long enough. Call it often."""
+        with self._lock:
+            self._read_pipes()
+            for writer, lines in list(self._unfinished.items()):
+                self._add(writer, lines.due(time.monotonic()))
+                if lines.is_empty or writer[0].is_closed:
+                    self._unfinished.pop(writer, None)
 
     def end_lines(self) -> None:
-        """Flush this thread's unfinished lines, since its grains have ended and will not complete them."""
-        for stream in self._streams:
-            if stream.unfinished.text:
-                stream.add_lines("\n")
+        """Flush the unfinished lines of this thread's grains, which have ended, and of what they started."""
+        with self._lock:
+            self._read_pipes()
+            if self._unfinished:
+                others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+                for writer in [writer for writer in self._unfinished if writer[2] not in others]:
+                    self._add(writer, self._unfinished.pop(writer).end())
 
     def send_pending(self, send: Callable[[Message, Payload], None]) -> None:
         by_job: dict[int, list[Line]] = {}
@@ -93,31 +119,76 @@ class Output:
             for start in range(0, len(lines), 64):
                 send(Printed(handle, "", lines[start : start + 64]), NO_PAYLOAD)
 
+    def _read_pipes(self) -> None:
+        if self._readable.poll(0):
+            for level, pipe in self._pipes.items():
+                self._write(level, _PIPE, pipe.read())
+
+    def _echo(self, level: int, text: str) -> LoadedJob | None:
+        """Write to the worker's own stream if that is wanted, and return the job that the text belongs to, if any."""
+        job = self._current_job()
+        job = None if job is None or job.is_closed else job
+        if (job is None or self._echoes) and level in self._pipes:
+            self._pipes[level].log(text)
+        return job
+
+    def _write(self, level: int, thread: int, text: str) -> None:
+        if (job := self._echo(level, text)) is None:
+            return
+        writer, now_s = (job, level, thread), time.monotonic()
+        lines = self._unfinished.pop(writer, None) or Lines(now_s)
+        if done := lines.write(text, now_s):
+            self._release_held()
+            self._add(writer, done)
+        if not lines.is_empty:
+            self._unfinished[writer] = lines
+
+    def _release_held(self) -> None:
+        """A bar that has ended must be shown before the line that follows it on another stream."""
+        for writer, lines in list(self._unfinished.items()):
+            self._add(writer, lines.above_cursor())
+
+    def _add(self, writer: _Writer, lines: list[str]) -> None:
+        job, level, _ = writer
+        for text in lines:
+            if not self._spend_line(job):
+                break
+            self.pending.append((job.handle, (level, "", _sendable(text))))
+
+    def _spend_line(self, job: LoadedJob) -> bool:
+        now_s, budget = time.monotonic(), self._budgets.get(job) or self._budgets.setdefault(job, _Budget())
+        earned = (now_s - budget.printed_s) * limits.OUTPUT_LINES_PER_S
+        budget.lines_left, budget.printed_s = min(budget.lines_left + earned, limits.OUTPUT_LINES_AT_ONCE), now_s
+        if budget.lines_left >= 1:
+            budget.lines_left -= 1
+            return True
+        if now_s >= budget.warn_at_s:
+            budget.warn_at_s = now_s + _WARN_EVERY_S
+            notice = f"(output past {limits.OUTPUT_LINES_PER_S} lines a second is being dropped)"
+            self.pending.append((job.handle, (STDERR, "", notice)))
+        return False
+
 
 def _sendable(text: str) -> str:
     cut = text if len(text) <= limits.OUTPUT_LINE_CHARACTERS else text[: limits.OUTPUT_LINE_CHARACTERS] + " ..."
     return cut.encode(errors="backslashreplace").decode()
 
 
-class _Unfinished(threading.local):
-    text = ""
-
-
 class _Stream:
-    def __init__(self, output: Output, original: TextIO, level: int, echoes: bool) -> None:
+    def __init__(self, output: Output, original: TextIO, level: int) -> None:
         self.original = original
-        self.unfinished = _Unfinished()
-        self._output, self._level, self._echoes = output, level, echoes
+        self._output, self._level = output, level
 
     def write(self, text: str) -> int:
-        if not self.add_lines(text) or self._echoes:
-            with contextlib.suppress(OSError, ValueError):  # the worker's own log is no concern of the grain
-                self.original.write(text)
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if self._output.is_restored:
+            return self.original.write(text)
+        self._output.write(self._level, text)
         return len(text)
 
     def flush(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self.original.flush()
+        """Do nothing, since nothing is buffered."""
 
     def close(self) -> None:
         """Do nothing, since the stream belongs to every job."""
@@ -127,16 +198,6 @@ class _Stream:
 
     def __exit__(self, *_: object) -> None:
         pass
-
-    def add_lines(self, text: str) -> bool:
-        *lines, rest = _LINE_END.split(self.unfinished.text + text)
-        if (job := self._output.job) is None:
-            self.unfinished.text = ""
-            return False
-        self.unfinished.text = rest[: limits.OUTPUT_LINE_CHARACTERS + 1]
-        for line in lines:
-            self._output.add(job, self._level, "", line)
-        return True
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -150,16 +211,12 @@ class _Stream:
 
 
 class _Handler(logging.Handler):
-    def __init__(self, output: Output, echoes: bool) -> None:
+    def __init__(self, output: Output) -> None:
         super().__init__()
-        self._output, self._echoes, self._stderr = output, echoes, sys.stderr
+        self._output = output
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            text = self.format(record)
-            if (job := self._output.job) is not None:
-                self._output.add(job, min(max(record.levelno, 0), 1000), record.name, text)
-            if job is None or self._echoes:
-                print(text, file=self._stderr)
+            self._output.log(record, self.format(record))
         except Exception:
             self.handleError(record)

@@ -1,0 +1,1 @@
+"""Standard output and error on their way from a grain to `run/output.py`."""
