@@ -109,6 +109,25 @@ def test_what_never_reaches_the_grain_does_not_count(run):
         run(script, names={"options": argparse.Namespace(gain=6)})
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the function uses a random generator")
+def test_libraries_values_with_addresses_or_a_global_generator_resume(run):
+    script = """
+    import random, numpy
+    from random import shuffle
+    from scipy.spatial import KDTree
+    from scipy.stats import norm
+
+    random.seed(), numpy.random.seed()
+    trees.append(tree := KDTree([[k + at] for at in range(99)]))
+    def f(_): return shuffle([]), norm.cdf(0), tree.query([0])[0]
+    """
+    names = {"k": 1, "trees": []}  # the first tree is kept, so that the second has other addresses
+    assert run(script, names=names) == run(script, names=names) == [(None, 0.5, 1)]
+    with refused("'tree'"):
+        run(script, names=names | {"k": 2})
+
+
 def test_a_package_s_data_counts_and_its_other_modules_are_warned_of(run, caplog):
     source = "import pathlib\ndef f(_): return pathlib.Path(__file__).with_name('rate').read_text()"
     script = "from shop.prices import f"

@@ -107,16 +107,17 @@ def contents(path):
     with contextlib.closing(Database(str(path))) as database:
         steps = range(SNAPSHOT_STEP, 8)
         records = [database.read(database.headers(step)) for step in steps]
-        return database.format, database.facts(), [database.arguments(step) for step in steps], records
+        arguments = [database.arguments(step) for step in steps if database.headers(step)]
+        return database.format, database.facts(), records, arguments
 
 
 def flip_bits(path, count):
     """Flips one bit at a time, where the file has data. Yields what the journal then holds, unless it is refused."""
     whole, draw = path.read_bytes(), random.Random(0)
     places = sorted({near for at, byte in enumerate(whole) if byte for near in (at - 1, at) if near >= 0})
-    for at in draw.sample(places, min(count, len(places))):
+    for at, bit in draw.sample([(at, bit) for at in places for bit in range(8)], min(count, 8 * len(places))):
         spoiled = bytearray(whole)
-        spoiled[at] ^= 1 << draw.randrange(8)
+        spoiled[at] ^= 1 << bit
         path.write_bytes(spoiled)
         try:
             yield at, contents(path)
@@ -127,7 +128,7 @@ def flip_bits(path, count):
 
 @pytest.mark.parametrize("count", [300, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_a_flipped_bit_anywhere_is_damage_or_changes_nothing(client, path, count):
-    with client.job(pow, range(3), checkpoint=path) as job:
+    with client.job(pow, range(3), seed=1, checkpoint=path) as job:
         assert [job.run(power).results for power in (1, 2)] == [[0, 1, 2], [0, 1, 4]]
     whole = contents(path)
     assert [at for at, found in flip_bits(path, count) if found != whole] == []

@@ -168,8 +168,9 @@ class Database:
         return -1 if step is None else int(step)
 
     def arguments(self, step: int) -> str:
+        """Of a step that has records."""
         row = self._sql.execute("SELECT arguments FROM rounds WHERE step = ?", (step,)).fetchone()
-        return self._unsealed(step, row[0]) if row else ""
+        return self._unsealed(step, row and row[0])
 
     def set_arguments(self, step: int, digest: str) -> None:
         self._sql.execute("INSERT OR REPLACE INTO rounds VALUES (?, ?)", (step, self._sealed(step, digest)))

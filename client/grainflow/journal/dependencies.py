@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import hashlib
 import os
@@ -126,8 +127,11 @@ class Survey:
 
     @functools.cached_property
     def _own_files(self) -> set[str]:
-        written = [each.path for each in psutil.Process().open_files() if getattr(each, "mode", "r") != "r"]
-        return {os.path.basename(path) for path in [getattr(sys.modules["__main__"], "__file__", ""), *written]}
+        paths = [getattr(sys.modules["__main__"], "__file__", None) or ""]
+        if sys.platform == "linux":  # elsewhere psutil does not say how a file was opened
+            with contextlib.suppress(psutil.Error, OSError):
+                paths += [each.path for each in psutil.Process().open_files() if each.mode != "r"]
+        return set(map(os.path.basename, paths))
 
     def _add_constants(self, found: Dependencies, reach: Reach) -> None:
         """Workers do not see what the script sets on a module. It was told so, but it means another answer by it."""

@@ -29,6 +29,8 @@ _BOOKKEEPING |= {"__static_attributes__", "__annotate_func__", "_value2member_ma
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 _NAMED_TYPES = (typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType)  # pickled with a random id
 _NAMED_TYPE_FIELDS = ("name", "bound", "constraints", "supertype")
+# By module. Each process seeds these afresh, and values such as `scipy.stats.norm` hold one without drawing from it.
+_GLOBAL_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _DEEPEST = 100_000  # far more than can be pickled, but an object may make new parts without end
 _SET = b"set"
@@ -150,8 +152,10 @@ class Fingerprinter:
             return digest_of(value.raw()), ()
         if kind is types.CodeType:
             return _open_code(value)
+        if (name := _GLOBAL_GENERATORS.get(kind.__module__)) and value is getattr(sys.modules[kind.__module__], name):
+            return b"global generator", (name,)
         if kind in _NAMED_TYPES:
-            return b"named type", (kind, *(getattr(value, f"__{name}__", None) for name in _NAMED_TYPE_FIELDS))
+            return b"named type", (kind, *(getattr(value, f"__{field}__", None) for field in _NAMED_TYPE_FIELDS))
         if issubclass(kind, Broadcast):
             return self._of_broadcast(value), ()
         if issubclass(kind, enum.Enum):
@@ -191,10 +195,12 @@ class Fingerprinter:
                 self.uses.modules.add(module)
                 self.uses.names.update(reduced.split("."))
             return _plain((module, reduced)), ()
-        maker, arguments, *state = reduced[:3]
+        maker, arguments, state, listed, keyed, setter = (*reduced, None, None, None, None)[:6]
         if isinstance(value, set | frozenset) and arguments == (list(value),):
-            arguments = set(value)
-        return b"object", (maker, arguments, state, [list(rest or ()) for rest in reduced[3:5]], reduced[5:])
+            arguments = (set(value),)
+        elif isinstance(value, getattr(sys.modules.get("scipy.spatial"), "cKDTree", ())):
+            state = state[1:]  # its nodes hold addresses, and follow from the rest
+        return b"object", (maker, state, listed and list(listed), keyed and list(keyed), setter, *arguments)
 
     def _open_module(self, module: types.ModuleType, alias: str | None) -> Opened:
         """With an `alias`, the code that uses the module shows which of its names matter."""
