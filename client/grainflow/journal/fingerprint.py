@@ -195,7 +195,8 @@ class Fingerprinter:
                 self.uses.modules.add(module)
                 self.uses.names.update(reduced.split("."))
             return _plain((module, reduced)), ()
-        maker, arguments, state, listed, keyed, setter = (*reduced, None, None, None, None)[:6]
+        padded: Any = (*reduced, None, None, None, None)
+        maker, arguments, state, listed, keyed, setter = padded[:6]
         if isinstance(value, set | frozenset) and arguments == (list(value),):
             arguments = (set(value),)
         elif isinstance(value, getattr(sys.modules.get("scipy.spatial"), "cKDTree", ())):
