@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from grainflow_protocol import current, payloads, values
 from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.reducers import released
 from grainflow_protocol.wire.link import Payload, payload_bytes
 
 T = TypeVar("T")
@@ -86,6 +88,10 @@ def _find(digest: str) -> Broadcast[Any]:
 
 
 def make(value: T) -> Broadcast[T]:
-    payload = payloads.dump(value, payloads.Access.READ_ONLY, snapshot=True)
-    digest = digest_of(payload)
-    return made.setdefault(digest, Broadcast(digest, payload))
+    dump = payloads.Dump(value, payloads.Access.READ_ONLY, snapshot=True)
+    digest = digest_of(dump.parts)
+    handle = made.setdefault(digest, Broadcast(digest, dump.parts))
+    if dump.may_have_older_form:
+        with contextlib.suppress(Exception):  # a value that 0.1.0 could not pickle is in none of its journals
+            made.setdefault(digest_of(released.Dump(value, payloads.Access.READ_ONLY).parts), handle)
+    return handle

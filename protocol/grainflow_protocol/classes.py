@@ -16,6 +16,7 @@ State = tuple[Any, Any]  # cloudpickle's setter, and the attributes to give it
 # Each class that is complete in this process, with the token of the job whose version it holds, if any.
 _owners: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary()
 _running = object()
+with_earlier_ids: weakref.WeakSet[type] = weakref.WeakSet()  # those whose ids are from a journal
 
 
 class Definitions:
@@ -41,6 +42,7 @@ def keep_id(cls: type, earlier: str | None) -> str:
     if earlier is not None:
         cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[earlier] = cls
         cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = earlier
+        with_earlier_ids.add(cls)
     note_sent(cls)
     return str(cloudpickle._get_or_create_tracker_id(cls))
 

@@ -86,6 +86,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         stream = io.BytesIO()
         self.parts: list[Buffer] = [b""]
         self.has_device_arrays = False
+        self.may_have_older_form = False  # whether a journal of 0.1.0 may know this value by another pickle
         self._referenced: list[Any] = []
         self._access = access
         self._device = device
@@ -114,7 +115,8 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         elif not standard.KINDS.isdisjoint(kind.__mro__):
             return standard.reduce(value)
         elif kind.__module__ in tables.MODULES:
-            return tables.reduce(value)
+            self.may_have_older_form |= (reduced := tables.reduce(value)) is not NotImplemented
+            return reduced
         elif self._dispatch_caches and any(value is cache for cache in self._dispatch_caches):
             return weakref.WeakKeyDictionary, ()
         elif kind is _Cached and cloudpickle.cloudpickle._lookup_module_and_qualname(value) is None:
@@ -136,6 +138,8 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             self.has_device_arrays |= tensors.is_device_tensor(value)
             return landing
         return NotImplemented
+
+    _reduce_class = staticmethod(script_classes.reduce_class)
 
     def _stays_writable(self, array: Any) -> bool:
         """A copy of a memmap must not take writes that were meant for its file. Only a result is the user's to keep."""
@@ -159,7 +163,8 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(code)
         if cloudpickle.cloudpickle._should_pickle_by_reference(code):
             return NotImplemented
-        make, arguments, fill, attributes = script_classes.reduce_class(code)
+        make, arguments, fill, attributes = self._reduce_class(code)
+        self.may_have_older_form |= code in classes.with_earlier_ids
         classes.note_sent(code)
         if self._definitions is not None:
             self._definitions.states.append((code, (fill, attributes)))

@@ -8,6 +8,7 @@ import pytest
 
 import grainflow as gf
 from grainflow_gpuworker.run.stages import pack_snapshot, unpack_snapshot
+from grainflow_protocol import broadcast, classes
 
 HEADER = """
 import abc, collections, contextlib, copy, dataclasses as dc, enum, functools, inspect, numbers, operator, reprlib
@@ -316,3 +317,10 @@ def test_code_that_catches_the_standard_error_catches_ours(client):
     with pytest.raises(pickle.PicklingError) as refusal:
         client.map(id, [(each for each in ())])
     assert type(refusal.value) is gf.PickleError
+
+
+def test_a_broadcast_value_is_found_by_the_digest_that_a_journal_of_0_1_0_has_for_it():
+    settings = type("Settings", (), {"__module__": "__main__", "rate": 2})
+    classes.keep_id(settings, "0" * 32)  # as resuming does
+    handle = broadcast.make(settings())
+    assert broadcast.finder("6bbc8caee2695eea16c47fd6893d3e1f34050f0e9e6337cdef6fb90997bcf745") is handle

@@ -1,8 +1,10 @@
 """Arrow tables and polars frames, whole and in slices."""
 
+import pickle
+
 import pytest
 
-from grainflow_protocol import payloads
+from grainflow_protocol import broadcast, payloads
 from grainflow_protocol.wire.link import payload_bytes
 
 ROWS = 20_000
@@ -43,6 +45,14 @@ def test_an_arrow_slice_travels_at_its_own_size(pa, column):
         parts = payloads.dump(value)
         assert payload_bytes(parts) < 5000 and payloads.load(parts).equals(value)
     assert payloads.load(payloads.dump(table)).equals(table, check_metadata=True)
+
+
+def test_a_broadcast_slice_is_small_and_is_found_by_the_digest_that_0_1_0_gave_it(pa):
+    piece, buffers = pa.array(range(ROWS)).slice(5, 50), []
+    handle = broadcast.make(piece)
+    stream = pickle.dumps(piece, 5, buffer_callback=buffers.append)
+    assert handle.nbytes < 1000
+    assert broadcast.finder(broadcast.digest_of([stream, *(each.raw() for each in buffers)])) is handle
 
 
 def test_a_polars_slice_travels_at_its_own_size(pl):

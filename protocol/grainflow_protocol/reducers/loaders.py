@@ -1,7 +1,7 @@
 """The functions that rebuild what the other modules of this package have taken apart.
 
-They are pickled by value, and use nothing of grainflow. So a peer of any version can load what this one sends, and no
-checkpoint comes to depend on their names.
+They are pickled by value, and use nothing of grainflow, so a peer of any version can load what this one sends.
+A checkpoint's fingerprint includes the code of those that make descriptors and aliases, so do not change these.
 """
 
 from __future__ import annotations

@@ -25,8 +25,7 @@ _MEMBER_FIELDS = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverte
 def reduce_class(cls: type) -> tuple[Any, tuple[Any, ...], Any, Any]:
     """The function that makes the empty class and its arguments, and the function that fills it and its state."""
     if isinstance(cls, enum.EnumType) and _is_plain_enum(cls):  # cloudpickle's form is a tenth of the size
-        make, arguments, state, _, _, fill = cloudpickle._dynamic_class_reduce(cls)
-        return make, arguments, fill, state
+        return reduce_plainly(cls)
     metaclass, name, bases, body, class_id, extra = cloudpickle._class_getnewargs(cls)
     state = cloudpickle._class_getstate(cls)
     body["__qualname__"] = cls.__qualname__
@@ -46,6 +45,12 @@ def reduce_class(cls: type) -> tuple[Any, tuple[Any, ...], Any, Any]:
         return cloudpickle._make_skeleton_class, details, cloudpickle._class_setstate, state
     own = [base for base in hooked if not cloudpickle._should_pickle_by_reference(base)]
     return loaders.make_class, (own, *details), cloudpickle._class_setstate, state
+
+
+def reduce_plainly(cls: type) -> tuple[Any, tuple[Any, ...], Any, Any]:
+    """Like `reduce_class`, with only what cloudpickle itself sends."""
+    make, arguments, state, _, _, fill = cloudpickle._dynamic_class_reduce(cls)
+    return make, arguments, fill, state
 
 
 def _has_slots(cls: type) -> bool:
