@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable
 import zmq
 from zmq.utils import z85
 
+from grainflow_broker import shortages
 from grainflow_broker.core.scheduler import Scheduler
 from grainflow_protocol.errors import ConnectError
 from grainflow_protocol.wire import heap, limits, sockets
@@ -30,6 +31,7 @@ _MORE_PARTS = int(zmq.RCVMORE)
 _FRAMES_PER_PASS = 64
 _SWEEP_S = 5.0
 _TRIM_AFTER_S = 0.5
+_SAY_AGAIN_S = 60.0
 
 
 class Server:
@@ -43,6 +45,8 @@ class Server:
         self._descriptors: dict[Hashable, int] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._tick_due_s = 0.0
+        self._may_complain_at_s = 0.0
+        self._unchecked_bytes = 0
 
         heap.recycle()
         # Copying and encryption run on libzmq's I/O threads, each link on one of them.
@@ -97,6 +101,7 @@ class Server:
                     await asyncio.wait_for(stop.wait(), _SWEEP_S)
                 self._probe(list(self._descriptors), 0)
                 self._trim()
+                self._check_descriptors()
         finally:
             for socket in readers:
                 loop.remove_reader(socket.fileno())
@@ -122,6 +127,21 @@ class Server:
             self._serve()
             self._probe([address for address, descriptor in self._descriptors.items() if descriptor in closed], 8)
             self._loop.call_later(_TRIM_AFTER_S, self._trim)
+
+    def _check_descriptors(self) -> None:
+        """Tell the clients too, whose users may never see the log."""
+        if (now_s := time.monotonic()) >= self._may_complain_at_s and (text := shortages.of_descriptors()):
+            self._may_complain_at_s = now_s + _SAY_AGAIN_S
+            log.error("%s", text)
+            self._loop.call_soon(self._serve, lambda: self.scheduler.warn_clients(text))
+
+    def _count_received(self, address: Hashable, size: int, now_s: float) -> None:
+        self._unchecked_bytes += size
+        if self._unchecked_bytes >= shortages.CHECK_EVERY_BYTES:
+            self._unchecked_bytes = 0
+            if self.scheduler.connections[address].is_open and shortages.is_memory_short():
+                log.error("dropping a link, since %s", shortages.NO_MEMORY)
+                self.scheduler.expel(self.scheduler.connections[address], shortages.NO_MEMORY, now_s)
 
     def _trim(self) -> None:
         if not self.scheduler.cluster.running:
@@ -150,11 +170,11 @@ class Server:
             if first is not None:
                 first()
             self._exchange()
-        except Exception:
+        except Exception as error:
             log.exception("the scheduler failed, so every peer is told to start afresh")
-            self._start_afresh()
+            self._start_afresh(_reason_for(error))
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, reason: str) -> None:
         """As safe as a restart, since the clients hold all that matters. Going on could lose a grain."""
         connections = self.scheduler.connections
         self.scheduler = self._new_scheduler()
@@ -162,7 +182,7 @@ class Server:
         while sockets.get(self._router, _MORE_PARTS):
             sockets.receive(self._router)
         for address, connection in connections.items():
-            connection.send(Goodbye("an internal error"))
+            connection.send(Goodbye(reason))
             self._send(address, connection.take_frames())
         self._loop.call_soon(self._serve)
 
@@ -201,14 +221,17 @@ class Server:
             frame = sockets.receive(self._router, sockets.NO_WAIT, False)
             if address not in self._descriptors:
                 self._descriptors[address] = _source_descriptor(frame)
+                self._check_descriptors()
             try:
                 # A chunk stays libzmq's own frame, which is sent on with no copy and no Python thread to free it.
                 self.scheduler.receive(address, frame, now_s)
-            except Exception:
+            except Exception as error:
                 # Whatever one peer sends, the others go on. A client that is dropped submits afresh.
                 log.exception("dropping a link whose message could not be handled")
-                self.scheduler.expel(self.scheduler.connections[address], "an internal error", now_s)
+                self.scheduler.expel(self.scheduler.connections[address], _reason_for(error), now_s)
             if not frame.more:
+                if len(frame) > sockets.COPIED_BYTES:
+                    self._count_received(address, len(frame), now_s)
                 return
 
     def _send(self, address: Hashable, frames: list[Buffer]) -> None:
@@ -225,6 +248,11 @@ class Server:
                 raise
             self._descriptors.pop(address, None)
             self.scheduler.disconnected(address, time.monotonic())
+
+
+def _reason_for(error: Exception) -> str:
+    is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return shortages.NO_MEMORY if is_memory else "an internal error"
 
 
 def _source_descriptor(frame: zmq.Frame) -> int:

@@ -16,7 +16,7 @@ from grainflow.calls.everywhere import EverywhereCall
 from grainflow.calls.gangs import GangCall, prepare_gang
 from grainflow.calls.prepare import prepare
 from grainflow.calls.reducing import ReduceCall
-from grainflow.calls.status import CancelCall, StatusCall
+from grainflow.calls.status import CancelCall, RestartCall, StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
@@ -222,6 +222,18 @@ class AsyncClient:
     async def cancel(self, job: str | JobRecord | BaseJob) -> JobRecord:
         """End any client's job, given by its name, its id or the start of that. Its owner's call raises `Cancelled`."""
         call = CancelCall(await self._connection(), job)
+        await _drive(call)
+        return call.outcome()
+
+    async def restart_workers(
+        self, *workers: str | WorkerRecord, force: bool = False, timeout: float | None = 60
+    ) -> list[WorkerRecord]:
+        """Give workers new processes, which clears whatever grains have left in them, and return their new records.
+
+        With no names, hosts or records, all are restarted. Running grains finish first, or with `force` are stopped and
+        run again. Raises `TimeoutError` if a worker is not back after `timeout` seconds.
+        """
+        call = RestartCall(await self._connection(), workers, force, timeout)
         await _drive(call)
         return call.outcome()
 

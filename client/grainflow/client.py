@@ -12,7 +12,7 @@ from grainflow.calls.everywhere import EverywhereCall
 from grainflow.calls.gangs import GangCall, prepare_gang
 from grainflow.calls.prepare import prepare
 from grainflow.calls.reducing import ReduceCall
-from grainflow.calls.status import CancelCall, StatusCall
+from grainflow.calls.status import CancelCall, RestartCall, StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.loader import Loader
@@ -172,6 +172,18 @@ class Client:
     def cancel(self, job: str | JobRecord | BaseJob) -> JobRecord:
         """End any client's job, given by its name, its id or the start of that. Its owner's call raises `Cancelled`."""
         call = CancelCall(self._connection, job)
+        call.drive()
+        return call.outcome()
+
+    def restart_workers(
+        self, *workers: str | WorkerRecord, force: bool = False, timeout: float | None = 60
+    ) -> list[WorkerRecord]:
+        """Give workers new processes, which clears whatever grains have left in them, and return their new records.
+
+        With no names, hosts or records, all are restarted. Running grains finish first, or with `force` are stopped and
+        run again. Raises `TimeoutError` if a worker is not back after `timeout` seconds.
+        """
+        call = RestartCall(self._connection, workers, force, timeout)
         call.drive()
         return call.outcome()
 

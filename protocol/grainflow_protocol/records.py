@@ -23,8 +23,10 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """How many grains of a plain function it runs at once."""
     python: str
     numpy: str
+    version: str = ""
+    """Of its grainflow. Empty where the broker's is 0.1.0."""
     state: str
-    """`"idle"`, `"setup"`, `"busy"`, `"draining"` or `"set aside"`."""
+    """`"idle"`, `"setup"`, `"busy"`, `"draining"`, `"restarting"` or `"set aside"`."""
     note: str
     """Why the worker was set aside."""
     grains: int

@@ -1,12 +1,14 @@
 """`vectorize=n` gives a function lists of items, and the user still gets a result for each."""
 
 import os
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import grainflow as gf
+from logbook import Logbook
 
 
 def with_its_call(items):
@@ -52,6 +54,69 @@ def test_an_item_that_crashes_its_worker_fails_alone():
         )
     assert isinstance(results.pop(5), gf.WorkerLost)
     assert results == [item for item in range(20) if item != 5]
+
+
+def draw(items):
+    return gf.rng().random(len(items)).tolist()
+
+
+def fail():
+    raise ConnectionError("503")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "times", "options"),
+    [
+        (fail, 1, {}),
+        (fail, 3, {"retries": 3}),
+        pytest.param(lambda: os._exit(1), 2, {}, marks=pytest.mark.slow),
+        pytest.param(lambda: time.sleep(3600), 1, {"timeout": 0.1}, marks=pytest.mark.slow),
+    ],
+    ids=["raises", "raises thrice", "dies", "hangs"],
+)
+@pytest.mark.parametrize("source", [lambda items: items, list, iter], ids=["range", "list", "iter"])
+def test_a_passing_fault_changes_no_seeded_answer(client, tmp_path, caplog, source, trouble, times, options):
+    book = Logbook(tmp_path)
+
+    def troubled(items):
+        if 21 in items:
+            book.note(21)
+            if book.counts()[21] <= times:
+                trouble()
+        return draw(items)
+
+    expected = client.map(draw, range(61), vectorize=8, seed=1)
+    assert client.map(troubled, source(range(61)), vectorize=8, seed=1, **options) == expected
+    assert book.counts()[21] > times and "random" not in caplog.text
+
+
+def test_a_broken_worker_changes_no_seeded_answer(client):
+    def troubled(items):
+        return fail() if gf.device().name == "local-0" else draw(items)
+
+    expected = client.map(draw, range(400), vectorize=8, seed=1)
+    assert client.map(troubled, list(range(400)), vectorize=8, seed=1, retries=1) == expected
+
+
+def test_a_mended_item_gets_the_numbers_of_its_whole_group(client, tmp_path):
+    def unsendable(items):
+        return [threading.Lock() if item == 21 else value for item, value in zip(items, draw(items), strict=True)]
+
+    options = {"vectorize": 8, "seed": 1, "errors": "return", "checkpoint": tmp_path / "journal", "mended": True}
+    assert isinstance(client.map(unsendable, range(61), **options)[21], gf.PickleError)
+    assert client.map(draw, range(61), **options) == client.map(draw, range(61), vectorize=8, seed=1)
+
+
+def test_a_group_that_only_passes_in_halves_is_said_to_draw_other_numbers(client, caplog):
+    def needs_room(items, draws):
+        if len(items) > 4:
+            raise MemoryError
+        return draw(items) if draws else items
+
+    with client.job(needs_room, range(8), vectorize=8) as job:
+        assert job.run(False).results == list(range(8)) and not caplog.records
+        assert len(job.run(True).results) == 8
+    assert "parts of items 0 to 7, since the whole call raised MemoryError" in caplog.text
 
 
 def test_it_reduces_and_draws_the_same_on_any_worker(client):

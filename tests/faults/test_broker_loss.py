@@ -3,11 +3,10 @@
 import signal
 import socket
 
-import psutil
 import pytest
 
 import grainflow as gf
-from clusters import eventually, in_background, pids
+from clusters import eventually, in_background, pids, worker_processes
 from logbook import Logbook, Tally, squares
 
 
@@ -124,7 +123,7 @@ def test_workers_may_start_before_their_broker_and_be_killed_while_they_wait(tcp
     relay = tcp.relay()
     relay.cut()
     host = tcp.start_worker("early", address=relay.address)
-    (worker,) = eventually(psutil.Process(host.pid).children)
+    (worker,) = eventually(lambda: worker_processes(host))
     eventually(worker.net_connections)
     worker.kill()
     relay.heal()

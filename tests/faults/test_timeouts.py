@@ -94,7 +94,7 @@ def test_time_that_a_host_spends_frozen_is_not_held_against_its_grains(cluster, 
     assert answer.result(60) == [81]
 
 
-def test_retries_are_counted_per_grain_and_go_to_another_worker(idle, book):
+def test_retries_are_counted_per_grain(idle, book):
     def grain(item):
         book.note(item)
         if book.counts()[item] <= item:
@@ -105,7 +105,15 @@ def test_retries_are_counted_per_grain_and_go_to_another_worker(idle, book):
     assert results[:3] == [0, 1, 2]
     assert [(type(error), error.args) for error in results[3:]] == [(KeyError, (3,)), (KeyError, (4,))]
     assert book.counts() == {0: 1, 1: 2, 2: 3, 3: 3, 4: 3}
-    assert len({worker for item, worker, _ in book.entries() if item == 4}) == 2
+
+
+def test_a_retry_goes_to_another_worker(idle, book):
+    def grain(item):
+        book.note(item)
+        return 1 // item
+
+    assert isinstance(idle.map(grain, [0], retries=1, errors="return")[0], ZeroDivisionError)
+    assert len({worker for _, worker, _ in book.entries()}) == 2
 
 
 def test_max_errors_is_the_most_that_are_returned(idle):

@@ -32,7 +32,7 @@ def shares_once_warm(kind, lanes, waves, grain_s, grains, seed=0, calls=6):
 
 def _caller(client, kind, work, lanes, grain_s):
     if kind == "executor":
-        return _Executor(client, work, lanes, grain_s).map
+        return Executor(client, work, lanes, grain_s).map
     state = State.CARRIED if kind == "staged" else State.NONE
     job = client.prepare(work, rounds=True, state=state) if kind in ("rounds", "staged") else None
 
@@ -44,14 +44,15 @@ def _caller(client, kind, work, lanes, grain_s):
     return call_once
 
 
-class _Executor(StreamCall):
+class Executor(StreamCall):
     """One endless stream, fed in bursts through the executor's own window."""
 
-    def __init__(self, client, work, lanes, grain_s):
+    def __init__(self, client, work, lanes, grain_s, **options):
+        self.results = []
         self._work, self._grain_s, self._waiting, self._out = work, grain_s, 0, 0
         self._window = Window(None)
         self._window.lanes = lanes
-        loader = client.prepare(work, source=iter, stream=True)
+        loader = client.prepare(work, source=iter, stream=True, **options)
         loader.items.read = self._take_calls
         super().__init__(loader, ordered=False)
 
@@ -59,7 +60,8 @@ class _Executor(StreamCall):
         self._waiting = self._work.count
         while self._waiting or self._out:
             yield self
-            for _ in self.next_chunk()[1]:
+            for result in self.next_chunk()[1]:
+                self.results.append(result)
                 self._out -= 1
                 self._window.note("call", self._grain_s)
         self._window.forget()

@@ -7,7 +7,7 @@ from unittest import mock
 
 from grainflow.ledger.replay import ReplayLog
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Requirements, State
+from grainflow_protocol.wire.messages import Requirements, Restart, State
 from simulator import invariants, scripts
 from simulator.network import SILENCE_S
 from simulator.work import Work
@@ -84,7 +84,7 @@ def strike(world, draw, kills, has_bad_hosts):
         return
     host = draw.choice(hosts)
     client = draw.choice(world.clients)
-    match draw.randrange(11):
+    match draw.randrange(12):
         case 0 if kills:
             kills.pop()
             host.kill_worker("was killed by SIGKILL")
@@ -108,6 +108,9 @@ def strike(world, draw, kills, has_bad_hosts):
             host.worker.dialer.cut(draw.uniform(0, 0.01), draw.uniform(0, 0.01))
         case 10 if len(world.clients) > 1:
             client.die()
+        case 11:
+            client.dialer.send(Restart({host.name: 0}, force=draw.random() < 0.3))
+            client.dialer.flush()
 
 
 def draw_script(draw, faults, is_shared, bad):

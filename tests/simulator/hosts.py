@@ -78,7 +78,9 @@ class Host:
 
     def on_message(self, message, payload):
         worker = self.worker
-        if worker and worker.id == message.worker and any(each.job == message.handle for each in worker.suspects()):
+        if not worker or worker.id != message.worker:
+            return
+        if message.reason or any(each.job == message.handle for each in worker.suspects()):
             self.kill_worker("was restarted", [], is_deliberate=True)
 
     def on_welcome(self, welcome):

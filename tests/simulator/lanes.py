@@ -36,7 +36,14 @@ class Lane:
         return True
 
     def suspect(self):
-        return Suspect(self._job.handle, self.slice.index, self.slice.index + 1)
+        called = self._called()
+        return Suspect(self._job.handle, called.start, called.stop)
+
+    def _called(self):
+        """The grains of the running call. A vectorized function gets the whole group, whichever of them are wanted."""
+        message, index = self.slice.batch.message, self.slice.index
+        size = 1 if message.isolated and not message.keeps_groups else self._job.spec.group or 1
+        return range(index - index % size, min(index - index % size + size, self._work.count))
 
     def _start_step(self):
         worker, work, job, slice = self._worker, self._work, self._job, self.slice
@@ -50,15 +57,16 @@ class Lane:
                 is_bare = job.spec.indexed or self._round.base
                 assert self._has_items and items[0] == (index if is_bare else work.item(index))
             assert work.runs[self._round.number, index] <= _MOST_RUNS, f"grain {index} runs without bound"
-        if index in work.kills_host:
+        called = self._called()
+        if not work.kills_host.isdisjoint(called):
             worker.after(_CRASH_S, host.crash_machine)
-        elif index in work.crashes or work.fails_on.get(host.name) == "crashes":
+        elif not work.crashes.isdisjoint(called) or work.fails_on.get(host.name) == "crashes":
             worker.after(_CRASH_S, host.kill_worker, "was killed by SIGSEGV")
         elif (
             work.fails_on and not self._round.collect and worker.world.random.random() < work.fails_on.get(host.name, 0)
         ):
             worker.after(_CRASH_S, self._raise, HostFault(host.name))
-        elif index in work.hangs:
+        elif not work.hangs.isdisjoint(called):
             worker.after(job.spec.timeout_s, host.kill_worker, "was stopped", None, True)
         else:
             seconds = 0.0 if self._round.collect else work.cost(index) * len(items) * host.grain_s

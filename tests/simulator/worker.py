@@ -65,7 +65,7 @@ class Worker:
     def on_served(self):
         now_s = self.world.now_s
         self._inbox.confirm_closed()
-        if self._is_alive and (job := self._fair_share.begin_loading(0)) is not None:
+        if self._is_alive and (job := self._fair_share.begin_loading(0, now_s)) is not None:
             self._load(job)
         for number in range(self.host.lanes):
             if self._is_alive and number not in self._lanes and (batch := self._fair_share.next_batch(number, now_s)):

@@ -11,6 +11,8 @@ import threading
 import time
 from concurrent.futures import Future
 
+import psutil
+
 import grainflow as gf
 from relay import Relay
 
@@ -44,6 +46,15 @@ def in_background(function, *args, **kwargs):
 
 def pids(client):
     return {worker.name: worker.pid for worker in client.workers()}
+
+
+def worker_processes(supervisor):
+    """As it starts, a supervisor briefly has another child."""
+    workers = []
+    for child in psutil.Process(supervisor.pid).children():
+        with contextlib.suppress(psutil.Error):
+            workers += [child] if "grainflow_gpuworker.run.main" in child.cmdline() else []
+    return workers
 
 
 def settle(client, workers):

@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable
 
+from msgspec.structs import replace
+
 from grainflow_broker.core import status
 from grainflow_broker.core.control import gangs, migration
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
+from grainflow_broker.core.control.departures import Departures
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.faults import Faults
 from grainflow_broker.core.control.inputs import InputCache
@@ -56,8 +59,9 @@ class Scheduler:
         self._loader = Loader(lifecycle, dispatcher, assigner)
         self._faults = Faults(cluster, lifecycle, dispatcher, assigner, self._loader)
         self._reports = Reports(lifecycle, dispatcher, self._faults)
-        self._gangs = gangs.Gangs(cluster, placement.gang_queue, inputs, lifecycle, self._reports)
-        self._membership = Membership(cluster, lifecycle, assigner, self._faults, self._gangs, silence_s)
+        self._departures = departures = Departures(cluster, assigner)
+        self._gangs = gangs.Gangs(cluster, placement.gang_queue, inputs, lifecycle, self._reports, departures)
+        self._membership = Membership(cluster, lifecycle, assigner, self._faults, self._gangs, departures, silence_s)
         self._silence_s = silence_s
         self._unsent: dict[Connection, None] = {}
 
@@ -80,6 +84,10 @@ class Scheduler:
         """Ignore a connection from now on. It stays listed until it has gone, since its address stays in use."""
         self._membership.expel(connection, reason, now_s)
 
+    def warn_clients(self, text: str) -> None:
+        for client in self.cluster.clients.values():
+            client.send(m.Warn(text))
+
     def disconnected(self, address: Hashable, now_s: float) -> None:
         if (connection := self.connections.pop(address, None)) is not None:
             self._unsent.pop(connection, None)
@@ -89,11 +97,14 @@ class Scheduler:
     def take_output(self, now_s: float) -> list[tuple[Hashable, list[Buffer]]]:
         """Act on all that has been received, and return the frames for each address."""
         self._lifecycle.check_deferred(now_s)
+        if self._gangs.started:
+            self._gangs.restart_after_failures(now_s)
         if self.placement.is_active and self.placement.is_due:
             self._assigner.place(now_s)
         if self.placement.gang_queue.ready:
             self._gangs.start_ready(now_s)
-        self._membership.dismiss_drained(now_s)
+        for worker in self._departures.release_drained(now_s) if self._departures.draining else ():
+            self._membership.hang_up(worker.connection, now_s)
         self.dispatcher.dispatch(now_s)
         output = [(connection.address, connection.take_frames()) for connection in self._unsent]
         self._unsent.clear()
@@ -111,6 +122,7 @@ class Scheduler:
 
     def tick(self, now_s: float) -> None:
         self._membership.remove_missing(now_s)
+        self._departures.tick(now_s)
         self._lifecycle.expire_suspended(now_s)
         self.assets.release_stalled(self.cluster.running, now_s)
         if self.placement.is_active:
@@ -159,6 +171,10 @@ class Scheduler:
                     self._lifecycle.close(job, now_s, cancelled_by="on request")
                     job.client.send(m.Close(job.id))  # drops the results that are still queued for it
                     job.client.send(m.Revoked(job.id))
+            case m.Restart():
+                for worker in list(self.cluster.workers.values()):
+                    if message.workers.get(worker.name) == worker.hello.pid:
+                        self._departures.restart(worker, "was stopped on request", now_s, force=message.force)
             case m.Ping():
                 pass
             case _:
@@ -205,7 +221,8 @@ class Scheduler:
             if (assignment := worker.assignments.get(message.job)) is not None:
                 self._about_assignment(assignment, message, payload, now_s)
         elif isinstance(message, m.Drain):
-            self._membership.drain(worker, now_s)
+            self._departures.drain(worker, now_s)
+            self._gangs.lose(worker, "was told to leave", now_s)
         else:
             raise _out_of_turn(message)
 
@@ -215,7 +232,7 @@ class Scheduler:
             case m.Report() if job.gang is None:
                 self._reports.report(assignment, message, payload, now_s)
             case m.Printed():
-                job.client.send(m.Printed(job.id, assignment.worker.name, message.lines))
+                job.client.send(replace(message, job=job.id, worker=assignment.worker.name))
             case m.Loading():
                 self._loader.loading(assignment, message, now_s)
             case _ if job.gang is not None:

@@ -9,7 +9,7 @@ from grainflow_broker.core.placement.memory import declared_bytes
 from grainflow_broker.core.state.history import EndedJob, PastRound
 from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
 from grainflow_protocol.records import JobRecord, WorkerRecord
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire.messages import Reading, Status
 
 _READINGS_LAST_S = 10.0  # a driver that hangs must not leave its last figures on show
@@ -20,14 +20,16 @@ _NO_ROUND = PastRound()
 def of(cluster: Cluster, now_s: float, request: int = 0) -> Status:
     jobs = cluster.jobs.values()
     shares = _shares(cluster)
-    workers = [_worker_record(cluster, worker, shares, now_s) for worker in connected_workers(cluster)]
+    workers = [_worker_record(cluster, worker, shares, now_s) for worker in listed_workers(cluster, now_s)]
     ended = [_ended_record(job, now_s) for job in ended_jobs(cluster)]
     return Status(request, workers, [_job_record(job, now_s) for job in jobs], ended)
 
 
-def connected_workers(cluster: Cluster) -> list[Worker]:
-    workers = [worker for worker in cluster.workers.values() if worker.connection.is_open]
-    return sorted(workers, key=lambda worker: worker.name)
+def listed_workers(cluster: Cluster, now_s: float) -> list[Worker]:
+    """Those that are connected, and those that are about to be again."""
+    workers = {name: worker for name, worker in cluster.restarting.items() if now_s < worker.back_by_s}
+    workers |= {worker.name: worker for worker in cluster.workers.values() if worker.connection.is_open}
+    return sorted(workers.values(), key=lambda worker: worker.name)
 
 
 def ended_jobs(cluster: Cluster) -> list[EndedJob]:
@@ -71,6 +73,8 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
     state = "busy" if worker.is_busy else "idle"
     if any(each.readiness.is_slow for each in worker.assignments.values()):
         state = "setup"
+    if worker.is_draining:
+        state = "restarting" if worker.restart_reason else "draining"
     speed, busy_fraction = worker.timing.activity.rates(now_s, worker.silent_s(now_s))
     reading, supervisor = _NO_READING, cluster.supervisors.get(hello.supervisor)
     if supervisor is not None and now_s - supervisor.read_s < _READINGS_LAST_S:
@@ -87,7 +91,8 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
         function_lanes=hardware.function_lanes or hardware.lanes,
         python=hello.python,
         numpy=hello.numpy,
-        state="draining" if worker.is_draining else "set aside" if note else state,
+        version=hello.version or features.FIRST_VERSION,
+        state="set aside" if note and not worker.is_draining else state,
         note=note,
         grains=worker.timing.grains,
         busy_seconds=worker.timing.busy_s,

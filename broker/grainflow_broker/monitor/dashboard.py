@@ -16,7 +16,7 @@ _MOST_SHARES = 10_000
 
 def view(cluster: Cluster, now_s: float, since_s: float, job_id: str) -> dict[str, Any]:
     now = status.of(cluster, now_s)
-    workers = status.connected_workers(cluster)
+    workers = status.listed_workers(cluster, now_s)
     return {
         "now": now_s,
         "workers": now.workers,

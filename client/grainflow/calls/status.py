@@ -1,16 +1,18 @@
-"""The calls behind `workers`, `jobs`, `wait_for_workers` and `cancel`."""
+"""The calls behind `workers`, `jobs`, `wait_for_workers`, `cancel` and `restart_workers`."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from grainflow import options as checks
 from grainflow.calls.base import Call
 from grainflow.engine.connection import Connection
 from grainflow.engine.warnings import log
 from grainflow_protocol.errors import GrainflowError, NoWorkers
-from grainflow_protocol.records import JobRecord
-from grainflow_protocol.wire.messages import Cancel, Status, plain_text
+from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.wire.features import FIRST_VERSION
+from grainflow_protocol.wire.messages import Cancel, Restart, Status, plain_text
 
 _SHORTEST_ID = 4
 _MOST_LISTED = 10
@@ -44,7 +46,8 @@ class StatusCall(Call):
             assert answer is not None
             raise answer
         self.status = answer
-        waited_s, have = time.monotonic() - self._began_s, len(answer.workers)
+        waited_s = time.monotonic() - self._began_s
+        have = sum(worker.state != "restarting" for worker in answer.workers)
         if have < self._workers and (cause := self.connection.why_no_workers()):
             raise GrainflowError(cause)
         if have < self._workers and self._timeout_s is not None and waited_s >= self._timeout_s:
@@ -86,6 +89,57 @@ class CancelCall(StatusCall):
     def outcome(self) -> JobRecord:
         assert self.record is not None
         return self.record
+
+
+class RestartCall(StatusCall):
+    """Asks until each of the workers has a new process."""
+
+    def __init__(
+        self, connection: Connection, workers: Iterable[str | WorkerRecord], force: bool, timeout_s: float | None
+    ) -> None:
+        super().__init__(connection, 0, timeout_s)
+        self._names = [each.name if isinstance(each, WorkerRecord) else each for each in workers]
+        for name in self._names:
+            if not isinstance(name, str):
+                raise TypeError(f"give each worker as a name or a record, not as a {type(name).__name__}")
+        self._force = bool(force)
+        self._old: dict[str, int] | None = None  # process ids, by name
+
+    def advance(self) -> bool:
+        if not super().advance():
+            return False
+        if self._old is None:
+            self._old = {worker.name: worker.pid for worker in _to_restart(self._names, self.status.workers)}
+        if not (left := self._old.keys() - {worker.name for worker in self.outcome()}):
+            return True
+        if cause := self.connection.why_no_workers():
+            raise GrainflowError(cause)
+        if self._timeout_s is not None and time.monotonic() - self._began_s >= self._timeout_s:
+            raise TimeoutError(
+                f"{', '.join(sorted(left))} had not restarted after {self._timeout_s:g} s. A worker first finishes its "
+                "running grains, unless it is forced. If it has stopped and does not come back, its log says why"
+            )
+        with self.connection as connection:
+            connection.tell(Restart(self._old, self._force))
+        return False
+
+    def outcome(self) -> list[WorkerRecord]:
+        old = self._old or {}
+        return [worker for worker in self.status.workers if old.get(worker.name, worker.pid) != worker.pid]
+
+
+def _to_restart(names: list[str], workers: list[WorkerRecord]) -> list[WorkerRecord]:
+    staying = [worker for worker in workers if worker.state != "draining"]
+    for name in names:
+        if not any(name in (worker.name, worker.host) for worker in staying):
+            known = ", ".join(worker.name for worker in staying[:_MOST_LISTED]) or "none"
+            raise GrainflowError(f"no worker has the name or host {name!r}. Connected: {known}")
+    chosen = [worker for worker in staying if not names or worker.name in names or worker.host in names]
+    for worker in chosen:
+        if worker.version in ("", FIRST_VERSION):
+            old = f"worker {worker.name}" if worker.version else "the broker"
+            raise GrainflowError(f"{old} runs grainflow {FIRST_VERSION}, which cannot restart workers: upgrade it")
+    return chosen
 
 
 def _find(wanted: str, status: Status) -> JobRecord:

@@ -284,6 +284,19 @@ def cancel(job: str, address: str, insecure: bool) -> None:
     status.cancel(job, address, insecure)
 
 
+@main.command(epilog=ADDRESS_HELP)
+@address_argument()
+@option("--worker", "names", multiple=True, metavar="NAME", help="Only this worker or host. It may be repeated.")
+@option("--force", is_flag=True, help="Stop the running grains, which then run again.")
+@option("--timeout", default="60s", callback=_duration(0), help="How long to wait for the new processes.")
+@insecure_option
+def restart(address: str, names: tuple[str, ...], force: bool, timeout: float, insecure: bool) -> None:
+    """Give the workers new processes, once their running grains have finished. Jobs go on."""
+    from grainflow.cli import status
+
+    status.restart(names, address, insecure, force=force, timeout_s=timeout)
+
+
 @main.command()
 @option("--read-only", is_flag=True, help="Print the password for --http instead, which cannot run code.")
 def token(read_only: bool) -> None:

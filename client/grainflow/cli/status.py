@@ -1,4 +1,4 @@
-"""`grainflow status` and `grainflow cancel`."""
+"""`grainflow status`, `grainflow cancel` and `grainflow restart`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import msgspec
 from grainflow.calls.status import StatusCall
 from grainflow.client import Client
 from grainflow.session import Session
+from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.messages import Status, plain_text
 
 TIMEOUT_S = 5
@@ -47,3 +48,12 @@ def cancel(job: str, address: str, insecure: bool) -> None:
         record = client.cancel(job)
     named = f"{plain_text(record.name)} ({record.id})"
     print(f"{named} had just ended: {record.state}" if record.state in ("done", "failed") else f"Cancelled {named}")
+
+
+def restart(names: tuple[str, ...], address: str, insecure: bool, *, force: bool, timeout_s: float) -> None:
+    with Client(address, insecure=insecure, connect_timeout=TIMEOUT_S) as client:
+        try:
+            workers = client.restart_workers(*names, force=force, timeout=timeout_s)
+        except TimeoutError as error:
+            raise GrainflowError(str(error)) from None
+    print(f"Restarted {', '.join(worker.name for worker in workers)}" if workers else "No worker is connected")

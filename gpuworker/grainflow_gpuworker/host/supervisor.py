@@ -271,9 +271,10 @@ class Supervisor:
         if not isinstance(message, Kill):
             return
         for process in self._processes():
-            if process.id == message.worker and any(suspect.job == message.handle for suspect in process.suspects()):
+            is_due = message.reason or any(suspect.job == message.handle for suspect in process.suspects())
+            if process.id == message.worker and is_due:
                 process.was_cancelled = True
-                process.kill("was stopped, since its grain had been cancelled")
+                process.kill(plain_text(message.reason) or "was stopped, since its grain had been cancelled")
 
     def on_lost(self) -> None:
         now_s = time.monotonic()

@@ -64,17 +64,19 @@ class FairShare:
             if slice.long_s and slice.batch.job is not waiting:
                 slice.long_s = SLICE_S
 
-    def request_loading(self, job: LoadedJob) -> None:
+    def request_loading(self, job: LoadedJob, now_s: float) -> None:
         if job is not self.loading and job not in self.to_load:
+            job.asked_s = now_s
             self.to_load.append(job)
             self._shorten_slices(job)
 
-    def begin_loading(self, lane: int) -> LoadedJob | None:
+    def begin_loading(self, lane: int, now_s: float) -> LoadedJob | None:
         """The job that this lane should load now, if any. Set `loading` to `None` afterwards."""
         if lane or not self.to_load or self.running or self.loading is not None or self.is_paused:
             return None
-        self.loading = self.to_load.pop(0)
-        return self.loading
+        self.loading = job = self.to_load.pop(0)
+        job.queued_s = 0.0 if job.batches else now_s - job.asked_s
+        return job
 
     def forget(self, job: LoadedJob) -> None:
         if job in self.to_load:
@@ -203,7 +205,8 @@ class FairShare:
         batch.slices += 1
         if not batch.has_started:
             batch.has_started = True
-            batch.times.queue_s += (now_s - batch.arrived_s) * (batch.message.stop - batch.message.start)
+            queued_s, job.queued_s = job.queued_s + now_s - batch.arrived_s, 0.0
+            batch.times.queue_s += queued_s * (batch.message.stop - batch.message.start)
         self.charge(now_s)
         slice = Slice(batch, start, stop, block, now_s)
         slice.long_s = long_s and max(min(long_s, 1.5 * job.pace_s * (stop - start)), 1.5 * SLICE_S)

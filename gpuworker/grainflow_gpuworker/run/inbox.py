@@ -47,13 +47,13 @@ class Inbox:
                 if self.is_draining or not batch.is_wanted:
                     self._reporter.give_back(job, now_s, everything=False, batch=batch)
                 elif job.program is None:
-                    self._fair_share.request_loading(job)
+                    self._fair_share.request_loading(job, now_s)
             case m.Prepare():
                 job.is_awaited = True
                 if job.program is not None:
                     self._reporter.finish_loading(job, None, now_s)
                 elif not self.is_draining:
-                    self._fair_share.request_loading(job)
+                    self._fair_share.request_loading(job, now_s)
             case m.Blob(kind=m.BlobKind.ITEMS):
                 job.blocks.put(message.start, message.stop, Packed(payload))
             case m.Blob():

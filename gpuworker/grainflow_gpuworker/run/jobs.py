@@ -65,6 +65,8 @@ class LoadedJob:
 
         self.program: Program | None = None
         self.is_awaited = False  # the broker is waiting to hear that it has loaded
+        self.asked_s = 0.0  # when the broker asked for that
+        self.queued_s = 0.0  # how long it then waited for other jobs, until a batch takes it
         self.trace = b""  # of its loading, until a batch takes it
         self.state: Any = None
         self.setup_s = 0.0  # time spent loading and in `setup` that has not been reported yet
@@ -77,6 +79,8 @@ class LoadedJob:
         self.leaves_are_atoms = False
         self.waits_for_device = False  # whether its recent slices left nothing queued on the GPU
         self.failures_in_row = 0
+        self.halved_group: tuple[int, int] | None = None  # the round's serial and the start of the latest
+        self.has_warned_of_halving = False
         self.was_short_of_memory = False
         self.short_on_one_lane: dict[int, int] = {}  # for grains that ran out of memory: the round's serial
 

@@ -15,6 +15,7 @@ from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
 from grainflow_gpuworker.run import compiling, forks, interruptions, overlap
 from grainflow_gpuworker.run.folding import SliceFold
+from grainflow_gpuworker.run.groups import GroupCaller
 from grainflow_gpuworker.run.interruptions import Interruption
 from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Slice
 from grainflow_gpuworker.run.packing import ResultPacker
@@ -23,6 +24,7 @@ from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, values
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import BlobKind, Cause, State
+from grainflow_protocol.wire.spans import Span
 
 SLICE_S = 0.01
 _TINY_S = 25e-6  # for quicker grains, recording each one and reading the clock would cost more than 1%
@@ -313,36 +315,34 @@ class Runner:
         return now_s - slice.began_s < slice.long_s
 
     def _run_groups(self, slice: Slice, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        size = 1 if slice.batch.message.isolated else slice.batch.job.spec.group
-        until_s = time.perf_counter() + 1.5 * SLICE_S
-        assert slice.source is not None
-        while items := list(itertools.islice(slice.source, size - slice.index % size)):
-            self._run_group(slice, lambda items: function(items, *args, **kwargs), items)
-            if time.perf_counter() > until_s:
-                break
+        job, partial = slice.batch.job, slice.partial
+        first, items = self._nearby_items(slice)
 
-    def _run_group(self, slice: Slice, function: Callable[[list[Any]], Any], items: list[Any]) -> None:
-        """Call a vectorized function. If it raises, call it again on each half, until the bad item is alone."""
-        job, count = slice.batch.job, len(items)
-        self._set_deadline(job, count)
-        self.progress[INDEX], self.progress[COUNT] = slice.index, count
-        self._running.follow(slice.identify)
-        try:
-            returned = function(items.copy())
+        def call(part: Span) -> list[Any]:
+            start, count = part[0], part[1] - part[0]
+            self._set_deadline(job, count)
+            self.progress[INDEX], self.progress[COUNT] = start, count
+            try:
+                returned = function(list(items[start - first : start - first + count]), *args, **kwargs)
+            except Exception as error:
+                forks.stop_child(error)
+                raise
             forks.stop_child()
             self._backend.synchronize()
-        except Exception as error:
-            forks.stop_child(error)
-            if count == 1 or self._backend.diagnose(error) is Fault.FATAL:
-                raise
-        else:
-            for result in _one_each(returned, count):
-                if slice.partial is not None:
-                    self._fold(slice, slice.partial.add, slice.index, result)
-                slice.results.append(None if slice.partial is not None else result)
-            return
-        self._run_group(slice, function, items[: count // 2])
-        self._run_group(slice, function, items[count // 2 :])
+            return _one_each(returned, count)
+
+        def is_final(error: Exception) -> bool:
+            return isinstance(error, JobError) or self._backend.diagnose(error) is Fault.FATAL
+
+        caller = GroupCaller(slice, first + len(items), self._running, call, is_final)
+        until_s = time.perf_counter() + 1.5 * SLICE_S
+        while (results := caller.next_results()) is not None:
+            for result in results:
+                if partial is not None:
+                    self._fold(slice, partial.add, slice.index, result)
+                slice.results.append(None if partial is not None else result)
+            if time.perf_counter() > until_s:
+                break
 
     def _fold(self, slice: Slice, add: Callable[[int, Any], Any], index: int, leaves: Any) -> Any:
         if self._is_gpu and overlap.device_bytes(leaves) is None:
@@ -367,18 +367,19 @@ class Runner:
         return history if isinstance(history, list) else history.for_grain(slice.index)
 
     def _items(self, slice: Slice) -> Any:
-        job = slice.batch.job
-        assert job.program is not None
-        if slice.batch.round.base:
-            return range(slice.start, slice.stop)  # grains restored from a snapshot already hold their items
-        if job.program.items is not None:
-            return job.program.items[slice.start : slice.stop]
-        if slice.block is None:
-            return range(slice.start, slice.stop)  # grains that are already here hold their items
-        first, _, block = slice.block
-        items = block.get(lambda parts: self._load_items(job, parts))
+        first, items = self._nearby_items(slice)
         wanted = items[slice.start - first : slice.stop - first]
         return _Damaged(wanted) if type(items) is _Damaged else wanted
+
+    def _nearby_items(self, slice: Slice) -> tuple[int, Any]:
+        """Items that include the slice's and the rest of their groups, and the index of the first."""
+        job = slice.batch.job
+        assert job.program is not None
+        if job.program.items is not None and not slice.batch.round.base:
+            return 0, job.program.items
+        if slice.block is None or slice.batch.round.base:
+            return 0, range(slice.stop)  # grains that are already here, or in a snapshot, hold their items
+        return slice.block[0], slice.block[2].get(lambda parts: self._load_items(job, parts))
 
     def _load_items(self, job: LoadedJob, parts: Payload) -> Any:
         if job.spec.retries:  # they are loaded from a copy, so that a retry does not see what the last try wrote

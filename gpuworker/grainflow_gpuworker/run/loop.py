@@ -122,7 +122,7 @@ class Worker:
                 self._leave()
             if self._postponed and not (fair_share.running or fair_share.loading):
                 self._adopt_postponed()
-            if fair_share.to_load and (job := fair_share.begin_loading(number)) is not None:
+            if fair_share.to_load and (job := fair_share.begin_loading(number, clock())) is not None:
                 self._enter(job)
                 self._load(job, runner)
                 job, has_run = None, False

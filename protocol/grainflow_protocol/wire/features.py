@@ -5,15 +5,19 @@ from __future__ import annotations
 from grainflow_protocol.wire.messages import Hello, Welcome, plain_text
 
 HEALTH = "health"  # `Prepare`, `Batch.failure_limit` and `Asset.is_stalled`
+RESTART = "restart"  # `Restart` and `Kill.reason`
 
-_WITHOUT = {HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it"}
+_WITHOUT = {
+    HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
+    RESTART: "workers are not restarted on request or after a failed gang",
+}
 ALL = tuple(_WITHOUT)
-_FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features
+FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features
 
 
 def describe_missing(peer: str, greeting: Hello | Welcome) -> str:
     """A warning about what an older peer lacks, or "" if it lacks nothing."""
     if not (effects := [effect for name, effect in _WITHOUT.items() if name not in greeting.features]):
         return ""
-    version = plain_text(greeting.version or _FIRST_VERSION)
+    version = plain_text(greeting.version or FIRST_VERSION)
     return f"{peer} runs grainflow {version}, so {', and '.join(effects)}. Install the same version everywhere"

@@ -146,6 +146,13 @@ class Cancel(Message):
     id: Id
 
 
+class Restart(Message):
+    """Replace these workers' processes, given by name and process id. Sending it again does no harm."""
+
+    workers: dict[Name, Count]
+    force: bool  # do not wait for their running grains
+
+
 # Jobs
 
 
@@ -455,6 +462,7 @@ class Batch(JobMessage):
     isolated: bool = False  # a crash suspect: one grain at a time, on one lane
     hold: bool = False  # a large partial reduction may wait for `Flush`
     failure_limit: Count = 0  # if not 0, give everything back once this many grains have failed in a row
+    keeps_groups: bool = False  # though isolated, a vectorized function still gets whole groups
 
 
 class DropBlocks(JobMessage):
@@ -608,6 +616,7 @@ class Kill(Message):
 
     worker: Id
     handle: Id
+    reason: str = ""  # if there is one, restart it whatever it is doing
 
 
 def _concrete(base: type[Message]) -> list[type[Message]]:

@@ -28,7 +28,7 @@ class Assigner:
         self.review_all(now_s)
 
     def _assign(self, job: Job, worker: Worker) -> None:
-        if not worker.takes_work or job.spec.only not in ("", worker.name) or needs.unmet(job, worker):
+        if not (worker.takes_work and _could_run(job, worker)):
             return
         job.assign(worker, self._cluster.paces.recall(job.spec.function, worker.name))
         theirs, ours = worker.hello.numpy, job.client.hello.numpy
@@ -80,11 +80,17 @@ class Assigner:
             present = [each for each in job.assignments.values() if each.worker.takes_work]
             if usable := [each for each in present if each.admission.exclusion in (None, Exclusion.LATE)]:
                 reason, kind = self._placement.why_blocked(job, usable)
+            elif any(_could_run(job, worker) for worker in self._cluster.restarting.values()):
+                reason, kind = "its workers are being restarted", WaitReason.TURN
             elif present:
                 reason = f"those that are connected fail it ({needs.by_reason(map(_error_of, present))})"
             else:
                 reason, kind = needs.why_no_worker(job, self._cluster.workers.values())
         job.say_waiting(reason, kind)
+
+
+def _could_run(job: Job, worker: Worker) -> bool:
+    return job.spec.only in ("", worker.name) and not needs.unmet(job, worker)
 
 
 def _error_of(assignment: Assignment) -> tuple[str, str]:

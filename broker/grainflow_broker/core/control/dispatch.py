@@ -238,7 +238,7 @@ class Dispatcher:
         if job.spec.group:
             stop = min(stop + -stop % job.spec.group, end)
         if failures.retrying.count or failures.doubted.count:
-            if assignment.worker.load.doubted and start in failures.doubted:
+            if start in failures.doubted and _would_share_blame(assignment, round, start):
                 return False
             stop = failures.batch_stop(start, stop)
         stop = self._inputs.prepare(assignment, round, start, stop)
@@ -346,6 +346,7 @@ def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], r
             isolated=bool(round.failures.suspects) and start in round.failures.suspects,
             hold=spec.reduces and job.results.may_hold and not spec.in_order and not spec.speculate,
             failure_limit=_failure_limit(assignment, round),
+            keeps_groups=bool(spec.group) and start not in round.failures.split,
         )
     )
 
@@ -360,6 +361,14 @@ def _take_trial(suspect: Assignment, round: Round, now_s: float) -> Span | None:
         suspect.job.grains.release_first(theft.victim.share, theft.span[1])
     migration.place(suspect, theft.span, now_s)
     return _front(suspect)
+
+
+def _would_share_blame(assignment: Assignment, round: Round, index: int) -> bool:
+    """Whether another doubted batch is where a death would take both, so that neither could be cleared."""
+    if not round.failures.may_end_hosts(index):
+        return bool(assignment.worker.load.doubted)
+    host = assignment.worker.hello.host
+    return any(worker.load.doubted for worker in assignment.job.assignments if worker.hello.host == host)
 
 
 def _failure_limit(assignment: Assignment, round: Round) -> int:

@@ -134,12 +134,14 @@ class Faults:
         if not any(batch.remaining.within(index, suspect.stop) for batch in batches):
             return
         round.failures.suspect(index, suspect.stop)
+        cause = Cause.TIMEOUT if died.timed_out else Cause.LOST
+        if job.spec.group and suspect.stop > index + 1:
+            round.failures.group_lost(index, cause)
         if len(died.suspects) > 1 or suspect.stop > index + 1:
             return  # only a grain that was running alone can be found guilty
         is_free = _is_known_to_fail(assignment, round, index)
         if round.failures.note_failed(index, worker.name, worker.hello.host, now_s):
             self._count_against(assignment, round, f"its process {plain_text(died.how, 500)}", now_s)
-        cause = Cause.TIMEOUT if died.timed_out else Cause.LOST
         if not (is_free or round.failures.use_try(index, cause)):
             failed = Failed(job.id, round.spec.serial, worker.name, index, cause, died.how)
             self._fail_grain(assignment, round, failed, NO_PAYLOAD, now_s)

@@ -6,6 +6,7 @@ A gang is a job with a grain for each rank. Its assignments are always shut out,
 from __future__ import annotations
 
 from grainflow_broker.core.balance.speeds import relative_speeds
+from grainflow_broker.core.control.departures import Departures
 from grainflow_broker.core.control.inputs import InputCache
 from grainflow_broker.core.control.lifecycle import JobLifecycle
 from grainflow_broker.core.control.reports import Reports
@@ -19,8 +20,16 @@ from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
 
 class Gangs:
     def __init__(
-        self, cluster: Cluster, queue: GangQueue, inputs: InputCache, lifecycle: JobLifecycle, reports: Reports
+        self,
+        cluster: Cluster,
+        queue: GangQueue,
+        inputs: InputCache,
+        lifecycle: JobLifecycle,
+        reports: Reports,
+        departures: Departures,
     ) -> None:
+        self.started: list[Gang] = []
+        self._departures = departures
         self._paces = cluster.paces
         self._queue = queue
         self._inputs = inputs
@@ -46,10 +55,21 @@ class Gangs:
             if sum(self._inputs.prepare(each, round, rank, rank + 1) > rank for rank, each in ranks) < len(ranks):
                 continue
             gang.start(chosen, now_s)
+            self.started.append(gang)
             for rank, assignment in ranks:
                 assignment.start_clocks(now_s)
                 job.grains.dispatch(assignment.share, 0, rank, rank + 1, now_s)
                 assignment.worker.send(m.Batch(job.handle, 0, round.spec, rank, rank + 1, 0.0, limits.PAYLOAD_BYTES))
+
+    def restart_after_failures(self, now_s: float) -> None:
+        """Ranks that were broken off leave process groups and communicators behind, which would fail the next gang."""
+        for gang in [gang for gang in self.started if not gang.job.is_open]:
+            self.started.remove(gang)
+            has_run = len(gang.cards) == gang.spec.size
+            for rank in gang.ranks if has_run and gang.job.past[-1].state != "done" else ():
+                # Another job's state is worth more than that, unless it can be rebuilt.
+                if all(each.job.can_rebuild for each in rank.worker.assignments.values() if each.has_state):
+                    self._departures.restart(rank.worker, "was stopped, since its gang had not finished", now_s)
 
     def receive(self, assignment: Assignment, message: m.JobMessage, payload: Payload, now_s: float) -> None:
         job, worker = assignment.job, assignment.worker

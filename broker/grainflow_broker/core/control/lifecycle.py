@@ -97,9 +97,8 @@ class JobLifecycle:
         if submit.round.base != job.blobs.base:
             self._inputs.rebase(job, submit.round.base)
         if submit.round.serial > 1 and not (job.past or job.rounds_run):
-            job.preparation.expect(
-                "", now_s + AWAIT_RETURN_S
-            )  # after a restart, the sound workers may be the last back
+            # The broker has been restarted, and the sound workers may be the last to come back.
+            job.preparation.expect("", now_s + AWAIT_RETURN_S)
         job.submit(submit)
         self.start_when_settled(job, now_s)
 

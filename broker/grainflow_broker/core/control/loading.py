@@ -27,7 +27,7 @@ class Loader:
         elif readiness.is_preparing:
             job.preparation.succeeded(worker.name, now_s - readiness.asked_s)
             readiness.move_to(Stage.READY)
-            worker.programs.add(job.spec)
+            worker.programs.note_loaded(job.spec)
             worker.timing.heard(now_s)
             self._dispatcher.invalidate(job)
             self._dispatcher.wake(assignment)
@@ -40,7 +40,7 @@ class Loader:
         if not (readiness.is_ready or readiness.is_preparing):
             return  # a batch that was on its way has met the same error
         readiness.move_to(Stage.UNASKED if worker.can_prepare else Stage.READY)
-        worker.programs.discard(job.spec)
+        worker.programs.forget(job.spec)
         worker.timing.heard(now_s)
         if raised.cause is not Cause.INTERRUPTED:
             job.preparation.failed(worker.name, raised.cause, plain_text(raised.text, 500), payload, now_s)

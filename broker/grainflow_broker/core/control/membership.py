@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 
-from grainflow_broker.core.control import migration
 from grainflow_broker.core.control.assigning import Assigner
+from grainflow_broker.core.control.departures import Departures
 from grainflow_broker.core.control.faults import Faults
 from grainflow_broker.core.control.gangs import Gangs
-from grainflow_broker.core.control.lifecycle import JobLifecycle, flush
+from grainflow_broker.core.control.lifecycle import JobLifecycle
 from grainflow_broker.core.state.connection import Connection
 from grainflow_broker.core.state.model import Client, Cluster, Fetcher, Peer, Supervisor, Worker
 from grainflow_protocol import VERSION
@@ -31,16 +31,17 @@ class Membership:
         assigner: Assigner,
         faults: Faults,
         gangs: Gangs,
+        departures: Departures,
         silence_s: float,
     ) -> None:
         self.peers: dict[Connection, Peer] = {}
         self.missing: dict[Worker, float] = {}  # their links have dropped, and their supervisors may know why
-        self._draining: dict[Worker, None] = {}
         self._cluster = cluster
         self._lifecycle = lifecycle
         self._assigner = assigner
         self._faults = faults
         self._gangs = gangs
+        self._departures = departures
         self._silence_s = silence_s
 
     def admit(self, connection: Connection, hello: m.Hello, now_s: float) -> None:
@@ -124,7 +125,8 @@ class Membership:
         """A supervisor says how one of its workers ended."""
         if (worker := self._cluster.workers.get(died.worker)) is None:
             return
-        log.warning("worker %s %s", worker.name, m.plain_text(died.how), extra={"worker": worker.name})
+        level = logging.INFO if worker.restart_reason and died.is_deliberate else logging.WARNING
+        log.log(level, "worker %s %s", worker.name, m.plain_text(died.how), extra={"worker": worker.name})
         self._cluster.history.add_death()
         is_own_timeout = died.timed_out and any(suspect.job == worker.last_gang for suspect in died.suspects)
         self._gangs.lose(worker, died.how, now_s, timed_out=is_own_timeout)
@@ -150,27 +152,8 @@ class Membership:
             self._faults.vanished(assignment, how, weight, now_s)
         self._cluster.remove_peer(worker)
         self.missing.pop(worker, None)
-        self._draining.pop(worker, None)
+        self._departures.note_gone(worker, now_s)
         while worker.assignments:
             self._faults.lose(next(iter(worker.assignments.values())), now_s)
         for job in [job for job in self._cluster.running if job.waiting_for]:
             self._assigner.review(job, now_s)  # the reason for its wait may name this worker
-
-    def drain(self, worker: Worker, now_s: float) -> None:
-        """The worker takes no more grains, and is dismissed once it has handed everything over."""
-        worker.drain()
-        self._draining[worker] = None
-        self._gangs.lose(worker, "was told to leave", now_s)
-        self._assigner.review_all(now_s)
-
-    def dismiss_drained(self, now_s: float) -> None:
-        for worker in list(self._draining):
-            if worker.load.batches:
-                continue
-            is_empty = True
-            for assignment in worker.assignments.values():
-                flush(assignment)
-                is_empty &= migration.evacuate(assignment, now_s) and not assignment.share.held
-            if is_empty:
-                worker.send(m.Dismiss())
-                self.hang_up(worker.connection, now_s)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from grainflow_protocol.wire import limits
@@ -13,6 +14,7 @@ DEATHS = 3
 # The same for workers that end with nobody to say what they were running. That is more often chance.
 LOSSES = 8
 _DOUBTFUL_LOSSES = 2
+_SERIOUS_LOSSES = 4
 _NARROWING = 16
 
 
@@ -35,14 +37,17 @@ class _Loss(NamedTuple):
 class Failures:
     """The failures of one round."""
 
-    def __init__(self, retries: int) -> None:
+    def __init__(self, retries: int, group: int) -> None:
         self.retrying = Spans()  # have failed before, so each travels in a batch of its own
         self.retries: dict[int, Retry] = {}
         self.suspects = Spans()  # were running when a worker died, so they run one at a time
         self.doubted = Spans()  # may be what ends workers, so a worker has only one batch of them at a time
+        self.split = Spans()  # are in groups that keep ending workers, so a vectorized function gets them one by one
         self.count = 0  # of the grains that gave the client an error
         self.is_spoiled = False  # the round has failed as a whole
         self._allowed = retries
+        self._group = group
+        self._group_losses: Counter[int] = Counter()  # by the group's first index
         self._losses: SpanMap[_Loss] = SpanMap()
 
     def note_failed(self, index: int, worker: str, host: str, now_s: float, *, too_small: int = 0) -> bool:
@@ -66,6 +71,18 @@ class Failures:
         self.suspects.add(start, stop)
         self.doubted.add(start, stop)
 
+    def group_lost(self, index: int, cause: Cause) -> None:
+        """A vectorized call has ended with its worker. It is tried again whole, since its parts draw other numbers."""
+        start = index - index % self._group
+        self._group_losses[start] += 1
+        if self._group_losses[start] >= max(self._allowed + 1, DEATHS if cause is Cause.LOST else 2):
+            self._split(start)
+
+    def _split(self, index: int) -> None:
+        start = index - index % self._group
+        self.suspect(start, start + self._group)
+        self.split.add(start, start + self._group)
+
     def lost(self, batch: Spans, weight: float, *, is_explained: bool) -> bool:
         """A batch has gone with its worker. Returns whether it is one grain that this has happened to too often.
 
@@ -82,8 +99,13 @@ class Failures:
                 self.doubted.add(start, stop)
                 if not is_explained:
                     loss = loss._replace(most_grains=max(batch.count // _NARROWING, 1))
+            if total >= _SERIOUS_LOSSES and batch.count <= self._group:
+                self._split(start)
             self._losses.assign(start, stop, loss)
         return batch.count == 1 and total >= LOSSES
+
+    def may_end_hosts(self, index: int) -> bool:
+        return (self._losses.owner(index) or _Loss()).weight >= _SERIOUS_LOSSES
 
     def forget(self, index: int) -> None:
         if self.retries.pop(index, None) is not None:
@@ -100,6 +122,6 @@ class Failures:
         """Cut a batch, so that a grain that has failed travels alone, and doubted ones travel apart from the rest."""
         if start in self.retrying:
             return start + 1
-        for spans in self.retrying, self.suspects, self.doubted:
+        for spans in self.retrying, self.suspects, self.doubted, self.split:
             stop = (spans.within(start, stop) if start in spans else spans.gaps(start, stop))[0][1]
         return min(stop, start + (self._losses.owner(start) or _Loss()).most_grains)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 from grainflow_broker.core.state.admission import Admission, Exclusion
@@ -73,6 +74,8 @@ class Worker(Peer):
         self.free_bytes = hardware.memory  # less what other programs hold
         self.assignments: dict[int, Assignment] = {}  # by the job's handle
         self.is_draining = False
+        self.restart_reason = ""  # if it is draining in order to be restarted
+        self.back_by_s = math.inf  # and when its new process is given up on
         self.load = Load()
         self.timing = WorkerTiming(now_s)
         self.programs = Programs()
@@ -110,6 +113,9 @@ class Worker(Peer):
     def drain(self) -> None:
         self.is_draining = True
 
+    def expect_back(self, by_s: float) -> None:
+        self.back_by_s = by_s
+
     def note_reading(self, reading: m.Reading, now_s: float) -> None:
         """Memory that is in use on a device while no job is there belongs to other programs."""
         if reading.memory_total is None or reading.memory_used is None:
@@ -139,10 +145,10 @@ class Worker(Peer):
 class Round:
     """One pass over a job's grains. Where they are is in the job's `GrainTable`."""
 
-    def __init__(self, spec: m.RoundSpec, retries: int, now_s: float) -> None:
+    def __init__(self, spec: m.RoundSpec, job: m.JobSpec, now_s: float) -> None:
         self.spec = spec
         self.started_s = now_s
-        self.failures = Failures(retries)
+        self.failures = Failures(job.retries, job.group)
         self.totals = RoundTotals(now_s)
 
 
@@ -312,7 +318,7 @@ class Job:
         return not round.spec.collect and bool(self.spec.retries or not is_carried)
 
     def may_gain_a_worker(self, now_s: float) -> bool:
-        """Whether a worker that is not known to fail the job is loading it, is waiting for room, or is expected back."""
+        """Whether a worker that is not known to fail the job is loading it, waits for room, or is expected back."""
         for each in self.assignments.values():
             since_s = each.readiness.asked_s if each.readiness.is_preparing else each.admission.blocked_s
             if since_s is not None and not each.health.streak and now_s - since_s < AWAIT_WORKER_S:
@@ -377,6 +383,7 @@ class Cluster:
         self.workers: dict[int, Worker] = {}
         self.supervisors: dict[int, Supervisor] = {}
         self.clients: dict[int, Client] = {}
+        self.restarting: dict[str, Worker] = {}  # by name, until a new process has joined in its place
         self.jobs: dict[int, Job] = {}  # by handle
         self.running: dict[Job, Round] = {}
         self.paces = PaceMemory()
@@ -386,6 +393,7 @@ class Cluster:
     def add_peer(self, peer: Peer) -> None:
         if isinstance(peer, Worker):
             self.workers[peer.hello.id] = peer
+            self.end_restart(peer.name)
         elif isinstance(peer, Supervisor):
             self.supervisors[peer.hello.id] = peer
         elif isinstance(peer, Client):
@@ -398,6 +406,13 @@ class Cluster:
         for peers in (self.workers, self.supervisors, self.clients):
             if peers.get(peer.hello.id) is peer:
                 del peers[peer.hello.id]
+
+    def begin_restart(self, worker: Worker, reason: str) -> None:
+        worker.restart_reason = reason
+        self.restarting[worker.name] = worker
+
+    def end_restart(self, name: str) -> None:
+        self.restarting.pop(name, None)
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.handle] = job.client.jobs[job.id] = job
@@ -416,7 +431,7 @@ class Cluster:
         job.assignments = {}
 
     def start_round(self, job: Job, spec: m.RoundSpec, missing: list[Span], now_s: float) -> Round:
-        job.round = self.running[job] = round = Round(spec, job.spec.retries, now_s)
+        job.round = self.running[job] = round = Round(spec, job.spec, now_s)
         job.next_submit = None
         job.grains.start_round(round, missing)
         job.blobs.forget_requests()

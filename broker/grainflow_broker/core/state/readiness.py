@@ -31,12 +31,12 @@ class Programs:
         """Whether it has loaded this very code before, so that loading it again will take no time."""
         return not spec.has_setup and self._loaded.get((spec.environment.client, spec.function)) == spec.environment
 
-    def add(self, spec: JobSpec) -> None:
+    def note_loaded(self, spec: JobSpec) -> None:
         self._loaded[spec.environment.client, spec.function] = spec.environment
         if len(self._loaded) > limits.REMEMBERED_FUNCTIONS:
             del self._loaded[next(iter(self._loaded))]
 
-    def discard(self, spec: JobSpec) -> None:
+    def forget(self, spec: JobSpec) -> None:
         self._loaded.pop((spec.environment.client, spec.function), None)
 
 

@@ -8,7 +8,7 @@ const PATIENCE_MS = 5000;
 const KEPT_S = 600;
 const OVERLAP_S = 0.1; // the latest spell may since have grown
 const MOST_IN_KEY = 12;
-const TONES = { busy: "good", running: "good", waiting: "warn", draining: "warn", cancelled: "warn", failed: "bad", "set aside": "bad" };
+const TONES = { busy: "good", running: "good", waiting: "warn", draining: "warn", restarting: "warn", cancelled: "warn", failed: "bad", "set aside": "bad" };
 
 let state = null;
 let timelines = new Map();
