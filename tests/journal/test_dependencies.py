@@ -171,6 +171,12 @@ def test_uploads_count_but_for_output_and_journals(run, project, caplog):
         run(script, {"data/kernel.cu": "new"}, upload="data")
 
 
+def test_a_module_in_an_uploaded_project_counts_only_as_far_as_it_is_used(run, caplog):
+    for dpi in 1, 2:
+        assert run("from model import f", {"model.py": f"def f(_): return 1\nDPI = {dpi}"}, upload=".") == [1]
+    assert not caplog.messages
+
+
 def test_a_new_upload_counts_for_code_that_lists_files(run):
     script = "import os\ndef f(_): return os.listdir('data')"
     assert run(script, {"data/a": ""}, upload="data") == [["a"]]

@@ -63,7 +63,7 @@ class Survey:
         self.reached = set(reach.packages)
         found = Dependencies(reach.parts())
         self._add_packages(found, reach)
-        self._add_uploads(found, reach.uses)
+        self._add_uploads(found, reach)
         self._add_constants(found, reach)
         self._add_arguments(found, reach)
         self._add_variables(found, reach.uses)
@@ -96,10 +96,13 @@ class Survey:
                 is_used = counts and name in reach.packages and not self._is_the_script_s(path)
                 (found.files if is_used else found.unclear)[f"the file {path}"] = digest
 
-    def _add_uploads(self, found: Dependencies, uses: Uses) -> None:
+    def _add_uploads(self, found: Dependencies, reach: Reach) -> None:
+        """A module that is also uploaded with its project counts as a module."""
+        sources = {digest for name in reach.packages for digest in self._file_digests[name].values()}
         for path, digest in self._uploads.items():
-            (found.unclear if self._is_the_script_s(path) else found.files)[f"the upload {path}"] = digest
-        if not _LISTS_FILES.isdisjoint(uses.names):
+            if not (path.endswith(".py") and digest in sources):
+                (found.unclear if self._is_the_script_s(path) else found.files)[f"the upload {path}"] = digest
+        if not _LISTS_FILES.isdisjoint(reach.uses.names):
             found.used["the list of uploaded files"] = digest_of(ascii(sorted(self._uploads)).encode()).hex()
 
     @functools.cached_property
