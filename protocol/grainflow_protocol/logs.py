@@ -28,14 +28,17 @@ class JsonFormatter(logging.Formatter):
             "pid": record.process,
             "message": record.getMessage(),
         }
-        for name, value in vars(record).items():
-            if name not in _USUAL_FIELDS:
-                entry.setdefault(name, _plain(value))
+        for name, value in extra_fields(record).items():
+            entry.setdefault(name, _plain(value))
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         if record.stack_info:
             entry["stack"] = record.stack_info
         return json.dumps(entry)
+
+
+def extra_fields(record: logging.LogRecord) -> dict[str, object]:
+    return {name: value for name, value in vars(record).items() if name not in _USUAL_FIELDS}
 
 
 def _plain(value: object) -> object:

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import logging
 import sys
+from itertools import chain, repeat
 
+from grainflow_protocol.reducers import log_records
 from grainflow_protocol.wire.messages import STDERR, STDOUT, Printed, plain_text
 
 
 def show(printed: Printed) -> None:
-    for level, source, text in printed.lines:
-        lines = (plain_text(line.expandtabs(), len(line) * 10) for line in text.split("\n"))
-        tagged = "\n".join(f"[{printed.worker}] {line}" for line in lines)
+    worker = printed.worker
+    for (level, source, text), packed in zip(printed.lines, chain(printed.records, repeat(b"")), strict=False):
         if level in (STDOUT, STDERR):
-            _write(sys.stdout if level == STDOUT else sys.stderr, tagged)
+            _write(sys.stdout if level == STDOUT else sys.stderr, _tagged(worker, text))
         elif (logger := logging.getLogger(plain_text(source))).level <= level:
-            extra = {"worker": printed.worker}
-            logger.handle(logger.makeRecord(logger.name, level, "", 0, tagged, (), None, extra=extra))
+            fields, message = log_records.unpack(packed, worker) if packed else ({}, None)
+            tagged = _tagged(worker, text if message is None else message)
+            record = logger.makeRecord(logger.name, level, "", 0, tagged, (), None)
+            vars(record).update({"worker": worker} | fields)
+            logger.handle(record)
+
+
+def _tagged(worker: str, text: str) -> str:
+    return "\n".join(f"[{worker}] {plain_text(line.expandtabs(), len(line) * 10)}" for line in text.split("\n"))
 
 
 def _write(stream: object, text: str) -> None:

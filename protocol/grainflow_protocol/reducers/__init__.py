@@ -1,1 +1,1 @@
-"""How `payloads.Dump` pickles the values that cloudpickle would refuse, change or send at many times their size."""
+"""Pickling for the values that cloudpickle would refuse, change or send at many times their size."""

@@ -61,6 +61,7 @@ SHIPPED_FILES = 50_000  # in one package or upload
 OUTPUT_LINES_AT_ONCE = 500
 OUTPUT_LINES_PER_S = 50
 OUTPUT_LINE_CHARACTERS = 4000
+LOG_RECORD_BYTES = 65536  # what a log record holds besides its text
 
 # Counts
 VECTORIZE = 1 << 20

@@ -294,6 +294,7 @@ class Printed(JobMessage):
 
     worker: Name
     lines: list[Line]
+    records: list[bytes] = []  # for each line, the other fields of its log record, pickled; empty if it has none
 
 
 class ClientLeft(Message):
