@@ -4,6 +4,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -62,6 +63,25 @@ def test_a_flood_is_cut_and_says_so(client, capsys):
     assert limits.OUTPUT_LINES_AT_ONCE <= out.count("\n") < 4000
     assert max(map(len, out.splitlines())) < limits.OUTPUT_LINE_CHARACTERS + 20
     assert "is being dropped" in err
+
+
+def test_a_record_keeps_its_place_its_extra_fields_and_its_exception(client, caplog):
+    def trial(number):
+        extra = {"trial": number, "path": pathlib.PurePath("a"), "lock": threading.Lock(), "long": "x" * 10**6}
+        logging.getLogger("mine").warning("done", extra=extra)
+        try:
+            {}[number]
+        except KeyError:
+            logging.getLogger("mine").exception("failed")
+        return os.getpid()
+
+    (pid,) = client.map(trial, [7])
+    done, failed = (record for record in caplog.records if record.name == "mine")
+    assert (done.funcName, done.lineno, done.pathname) == ("trial", trial.__code__.co_firstlineno + 2, __file__)
+    assert (done.trial, done.path, done.process) == (7, pathlib.PurePath("a"), pid)
+    assert "lock object" in done.lock and "x...x" in done.long
+    assert untagged(failed.getMessage()) == "failed" and failed.exc_info[1].args == (7,)
+    assert caplog.text.count("Traceback") == 1 and "{}[number]" in caplog.text
 
 
 def test_a_bar_shows_once_as_it_ended(client, capsys):
@@ -128,7 +148,7 @@ def test_a_child_s_flood_is_cut_and_does_not_block(client, capsys):
 @pytest.mark.slow
 def test_the_host_s_log_has_it_all_even_under_the_gil_and_before_a_crash(tcp, capsys):
     def hold_the_gil(_):
-        return ctypes.PyDLL(None).write(2, b"x" * 300_000 + b"\n", 300_001)
+        return ctypes.PyDLL(None).write(2, b"#" * 300_000 + b"\n", 300_001)
 
     def crash(_):
         (library := ctypes.PyDLL(None)).write(2, b"last words\n", 11)
@@ -139,5 +159,5 @@ def test_the_host_s_log_has_it_all_even_under_the_gil_and_before_a_crash(tcp, ca
     assert client.map(os.system, ["echo child >&2"]) == [0] and capsys.readouterr().err == "[w] child\n"
     assert client.map(hold_the_gil, [0]) == [300_001]
     client.map(crash, [0], errors="return")
-    eventually(lambda: "last words" in host.log.read_text())
-    assert "child\n" in host.log.read_text() and "x" * 300_000 in host.log.read_text()
+    eventually(lambda: host.log.read_text().count("last words") == 3)
+    assert "child\n" in host.log.read_text() and host.log.read_text().count("#") == 300_000

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_gpuworker.streams.lines import Lines
 from grainflow_gpuworker.streams.pipes import Ends, WorkerPipe
+from grainflow_protocol.reducers import log_records
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import STDERR, STDOUT, Line, Message, Printed
@@ -40,7 +41,7 @@ class Output:
 
     def __init__(self, current_job: Callable[[], LoadedJob | None], pipes: Ends, *, echoes: bool) -> None:
         """With `echoes`, everything also goes to the worker's own streams."""
-        self.pending: deque[tuple[int, Line]] = deque()
+        self.pending: deque[tuple[int, Line, bytes]] = deque()
         self.is_restored = False
         self._current_job = current_job
         self._echoes = echoes
@@ -90,7 +91,7 @@ class Output:
             if not self._spend_line(job):
                 return
         line = min(max(record.levelno, 0), 1000), _sendable(record.name), _sendable(text)
-        self.pending.append((job.handle, line))
+        self.pending.append((job.handle, line, log_records.pack(record)))  # without the lock, as it runs user code
 
     def collect(self) -> None:
         """Take what the pipes hold, and the lines that have been held for long enough. Call it often."""
@@ -111,13 +112,14 @@ class Output:
                     self._add(writer, self._unfinished.pop(writer).end())
 
     def send_pending(self, send: Callable[[Message, Payload], None]) -> None:
-        by_job: dict[int, list[Line]] = {}
+        by_job: dict[int, list[tuple[Line, bytes]]] = {}
         while self.pending:
-            handle, line = self.pending.popleft()
-            by_job.setdefault(handle, []).append(line)
-        for handle, lines in by_job.items():
-            for start in range(0, len(lines), 64):
-                send(Printed(handle, "", lines[start : start + 64]), NO_PAYLOAD)
+            handle, line, record = self.pending.popleft()
+            by_job.setdefault(handle, []).append((line, record))
+        for handle, entries in by_job.items():
+            for start in range(0, len(entries), 64):
+                lines, records = zip(*entries[start : start + 64], strict=True)
+                send(Printed(handle, "", list(lines), list(records)), NO_PAYLOAD)
 
     def _read_pipes(self) -> None:
         if self._readable.poll(0):
@@ -153,7 +155,7 @@ class Output:
         for text in lines:
             if not self._spend_line(job):
                 break
-            self.pending.append((job.handle, (level, "", _sendable(text))))
+            self.pending.append((job.handle, (level, "", _sendable(text)), b""))
 
     def _spend_line(self, job: LoadedJob) -> bool:
         now_s, budget = time.monotonic(), self._budgets.get(job) or self._budgets.setdefault(job, _Budget())
@@ -165,7 +167,7 @@ class Output:
         if now_s >= budget.warn_at_s:
             budget.warn_at_s = now_s + _WARN_EVERY_S
             notice = f"(output past {limits.OUTPUT_LINES_PER_S} lines a second is being dropped)"
-            self.pending.append((job.handle, (STDERR, "", notice)))
+            self.pending.append((job.handle, (STDERR, "", notice), b""))
         return False
 
 
