@@ -23,6 +23,7 @@ def test_a_status_of_success_becomes_a_message(client, call, arguments):
     assert stop.value.args == arguments and "on worker local-" in stop.value.code
 
 
+@pytest.mark.slow
 def test_the_script_fails_and_says_which_grain_left(client, tmp_path):
     command = write_script(tmp_path, "import sys, grainflow as gf; gf.Client().map(sys.exit, [0])")
     environment = script_environment(GRAINFLOW_ADDRESS=client.address)

@@ -55,6 +55,7 @@ def test_a_broadcast_slice_is_small_and_is_found_by_the_digest_that_0_1_0_gave_i
     assert broadcast.finder(broadcast.digest_of([stream, *(each.raw() for each in buffers)])) is handle
 
 
+@pytest.mark.slow
 def test_a_polars_slice_travels_at_its_own_size(pl):
     frame = pl.DataFrame({"text": TEXTS, "list": [[text] for text in TEXTS], "n": range(ROWS)})
     piece = frame.with_columns(struct=pl.struct("text", pl.lit("a").cast(pl.Enum(["a"]))))[501:551]
@@ -64,6 +65,7 @@ def test_a_polars_slice_travels_at_its_own_size(pl):
     assert payloads.load(payloads.dump(piece)).schema == piece.schema
 
 
+@pytest.mark.slow
 def test_a_table_as_items_is_refused_with_the_ways_to_cut_it(client, pa, pl):
     table, frame = pa.table({"a": [1, 2], "b": [3, 4]}), pl.DataFrame({"a": [1, 2], "b": [3, 4]})
     for items, words in (
