@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+from grainflow.calls import missing_files
 from grainflow.ledger.round import Arrival
 from grainflow_protocol import failures, payloads
 from grainflow_protocol.errors import GrainTimeout, PickleError, WorkerLost
@@ -80,7 +81,8 @@ def error_of(arrival: Arrival, spec: JobSpec) -> BaseException:
             )
         case Cause.TIMEOUT:
             return GrainTimeout(f"{grain} ran for more than {spec.timeout_s:g} s on {worker}, and was stopped")
-        case Cause.JOB:
-            return failures.unpack(arrival.payload, f"grainflow: in {spec.name}, on {worker}")
-        case _:
-            return failures.unpack(arrival.payload, f"grainflow: in {grain}, on {worker}")
+        case cause:
+            where = spec.name if cause is Cause.JOB else grain
+            error = failures.unpack(arrival.payload, f"grainflow: in {where}, on {worker}")
+            missing_files.add_hint(error)
+            return error
