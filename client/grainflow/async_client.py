@@ -28,6 +28,7 @@ from grainflow.options import GangOptions, Options
 from grainflow.round import Round
 from grainflow.session import Session
 from grainflow.shipping.pickling import make_broadcast
+from grainflow.shipping.variables import Given, Variables
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.records import JobRecord, WorkerRecord
@@ -93,9 +94,11 @@ class AsyncClient:
         connect_timeout: float = 10,
         reconnect_timeout: float = 600,
         insecure: bool | None = None,
+        variables: Given = None,
     ) -> None:
+        checked = Variables(variables)
         self._open_session: Callable[[], Session] = lambda: Session(
-            address, token, connect_timeout, insecure, reconnect_timeout, is_async=True
+            address, token, connect_timeout, insecure, reconnect_timeout, variables=checked, is_async=True
         )
         self._session: Session | None = None
         self._connecting = threading.Lock()

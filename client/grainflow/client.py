@@ -22,6 +22,7 @@ from grainflow.job import BaseJob, Job
 from grainflow.options import GangOptions, Options
 from grainflow.session import Session
 from grainflow.shipping.pickling import make_broadcast
+from grainflow.shipping.variables import Given, Variables
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.records import JobRecord, WorkerRecord
 
@@ -38,6 +39,9 @@ class Client:
     With no address it uses `GRAINFLOW_ADDRESS`, and failing that starts a `LocalCluster` of its own.
     `connect_timeout` also bounds how long a call waits for a broker that has gone away. Where the network
     to it has gone instead, as when a laptop loses its Wi-Fi, the bound is `reconnect_timeout`.
+
+    `variables` are the environment variables that its grains get: a list of names, whose values are read as each job
+    starts, or a dict. No others travel.
     """
 
     def __init__(
@@ -48,8 +52,10 @@ class Client:
         connect_timeout: float = 10,
         reconnect_timeout: float = 600,
         insecure: bool | None = None,
+        variables: Given = None,
     ) -> None:
-        self._session = remembered(Session(address, token, connect_timeout, insecure, reconnect_timeout))
+        session = Session(address, token, connect_timeout, insecure, reconnect_timeout, variables=Variables(variables))
+        self._session = remembered(session)
         self._connection = self._session.connection
 
     @property

@@ -10,6 +10,7 @@ from grainflow import options
 from grainflow.calls.status import StatusCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
+from grainflow.shipping.variables import Variables
 from grainflow_protocol import settings
 from grainflow_protocol.wire import keys
 
@@ -23,6 +24,7 @@ class Session:
         insecure: bool | None,
         reconnect_timeout: float = 0,
         *,
+        variables: Variables | None = None,
         is_async: bool = False,
     ) -> None:
         """Blocks until the broker has answered."""
@@ -42,7 +44,11 @@ class Session:
         if insecure and endpoint.startswith("tcp://"):
             warnings.warn(keys.INSECURE_WARNING, RuntimeWarning, stacklevel=3)
         self.connection = Connection(
-            endpoint, keys.keys_for(endpoint, token, insecure=insecure), timeout_s, reconnect_s
+            endpoint,
+            keys.keys_for(endpoint, token, insecure=insecure),
+            timeout_s,
+            reconnect_s,
+            variables or Variables(),
         )
         if self.cluster is not None:
             self.connection.why_no_workers = self.cluster._why_no_workers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from grainflow_protocol.reducers import released
 from grainflow_protocol.wire.link import Payload, payload_bytes
 
 T = TypeVar("T")
+
+is_loading = contextvars.ContextVar("is_loading", default=False)  # whether a broadcast value is being unpickled
 
 
 def digest_of(payload: Payload) -> str:
@@ -41,7 +44,7 @@ class Broadcast(payloads.Referenced, Generic[T]):
         """The value in host memory, read-only."""
         with self._lock:
             if "host" not in self._loaded:
-                self._loaded["host"] = values.read_only(payloads.load(self.payload))
+                self._loaded["host"] = self._load()
             value: T = self._loaded["host"]
             return value
 
@@ -52,10 +55,17 @@ class Broadcast(payloads.Referenced, Generic[T]):
             return self.value
         with self._lock:
             if "device" not in self._loaded:
-                value = values.read_only(payloads.load(self.payload, device, land_all=True))
+                value = self._load(device)
                 device.synchronize()  # the upload must be complete before other lanes read the value
                 self._loaded["device"] = value
             return self._loaded["device"]
+
+    def _load(self, device: Any = None) -> Any:
+        token = is_loading.set(True)
+        try:
+            return values.read_only(payloads.load(self.payload, device, land_all=device is not None))
+        finally:
+            is_loading.reset(token)
 
     def __getitem__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("this is a handle to a broadcast value: use its .value, or .on_device()")

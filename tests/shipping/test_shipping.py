@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-import textwrap
 import traceback
 
 import pytest
@@ -29,26 +28,6 @@ def cluster(tmp_path_factory):
 def remote(cluster):
     with cluster.client() as client:
         yield client
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    """Writes a file of a project that only the client has on its path."""
-    project = tmp_path / "project"
-    project.mkdir()
-    monkeypatch.syspath_prepend(project)
-    monkeypatch.chdir(project)
-    before = set(sys.modules)
-
-    def write(name, text=""):
-        (project / name).parent.mkdir(parents=True, exist_ok=True)
-        (project / name).write_text(textwrap.dedent(text))
-        importlib.invalidate_caches()
-
-    yield write
-    for name in set(sys.modules) - before:
-        if str(project) in repr(vars(sys.modules[name]).get("__spec__")):
-            del sys.modules[name]
 
 
 def version(_=None):

@@ -13,7 +13,7 @@ from grainflow.engine.loader import Submission
 from grainflow.ledger.requests import Block
 from grainflow.options import Options
 from grainflow.shipping import items as sources
-from grainflow.shipping import pickling
+from grainflow.shipping import pickling, script_settings
 from grainflow_protocol import current, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError
@@ -106,6 +106,7 @@ class _Call:
             max_errors=most_errors or 0,
             requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
             has_setup=options.get("setup") is not None,
+            settings=self.fields.pop("settings", None) or script_settings.pack(),
             **self.fields,
         )
         # A stream raises an error when its reader gets there, as a loop would.

@@ -18,6 +18,7 @@ from grainflow.engine.signals import SignalGuard
 from grainflow.engine.warnings import PendingWarnings
 from grainflow.ledger.job import Ledger
 from grainflow.shipping.assets import AssetStore
+from grainflow.shipping.variables import Variables
 from grainflow_protocol.errors import (
     Cancelled,
     ConnectError,
@@ -45,7 +46,9 @@ class _Closable(Protocol):
 class Connection:
     """Use it as a context manager around every call and every use of a ledger: that takes the lock."""
 
-    def __init__(self, address: str, keys: Keys | None, timeout_s: float, reconnect_s: float) -> None:
+    def __init__(
+        self, address: str, keys: Keys | None, timeout_s: float, reconnect_s: float, variables: Variables
+    ) -> None:
         self.address = address
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
@@ -62,7 +65,8 @@ class Connection:
         self._pid = os.getpid()
         self._interrupt = SignalGuard()
         hello = m.Hello("client", new_id(), PYTHON, numpy_version())
-        self.asset_store = AssetStore(hello.id, is_local=address.startswith("ipc://"))
+        self._variables = variables
+        self.asset_store = AssetStore(hello.id, variables, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address, keys, hello, self)
         self.pump = Pump(self._dialer, self._tick, self._on_fault)
         self._background_thread: int | None = None
@@ -264,6 +268,10 @@ class Connection:
     def on_message(self, message: m.Message, payload: Payload) -> None:
         if isinstance(message, m.JobMessage):
             if (ledger := self._ledgers.get(message.job)) is not None:
+                if type(message) is m.Printed and message.variables:
+                    client = ledger.spec.environment.client
+                    for text in self._variables.differences(message.worker, message.variables, client):
+                        self.warn(text)
                 ledger.receive(message, payload, time.monotonic())
                 if ledger.is_closed:
                     self._forget(ledger)

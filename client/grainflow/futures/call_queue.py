@@ -25,6 +25,7 @@ from grainflow.futures import packing
 from grainflow.futures.window import Window
 from grainflow.options import Options
 from grainflow.session import Session
+from grainflow.shipping import script_settings
 from grainflow.shipping.items import Block, IteratorItems
 from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import payloads
@@ -51,10 +52,10 @@ def count_lanes(workers: list[WorkerRecord], options: Options) -> int:
     return sum(fixed or worker.function_lanes for worker in workers)
 
 
-def prepare_stream(options: Options) -> Submission:
+def prepare_stream(options: Options, settings: bytes = b"") -> Submission:
     given: Options = {"name": "executor", "progress": False, **options, "errors": "return"}
     # Each job gets a new name for its function, since speeds remembered from other calls would mislead the broker.
-    return prepare("stream", packing.run, iter(()), None, given, function=os.urandom(12).hex())
+    return prepare("stream", packing.run, iter(()), None, given, function=os.urandom(12).hex(), settings=settings)
 
 
 class CallQueue:
@@ -63,6 +64,7 @@ class CallQueue:
     def __init__(self, session: Session, options: Options, most_calls: int | None) -> None:
         self.packer = packing.Packer()
         self.versions = KeptVersions()
+        self.settings = b""  # the script's, when it last submitted a call to an idle queue
         self.is_shut = False
         self._session = session  # keeps an embedded cluster alive for as long as there are calls
         self._connection = session.connection
@@ -86,6 +88,9 @@ class CallQueue:
         self._connection.check_open()
 
     def put(self, call: Call) -> None:
+        # Some settings belong to a thread, so they are read on the script's. A callback runs on this queue's own.
+        if self._is_idle() and threading.current_thread() is not self._thread:
+            self.settings = script_settings.pack()
         with self._lock:
             self.check_open()
             if self._thread is None:
@@ -151,7 +156,7 @@ class CallQueue:
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + (self._job_count << 64)  # a later job must not repeat the first one's draws
         self._job_count += 1
-        return prepare_stream(options)._replace(items=_Feed(self._take_blocks))
+        return prepare_stream(options, self.settings)._replace(items=_Feed(self._take_blocks))
 
     def _serve(self, stream: _Stream) -> None:
         busy_s = time.monotonic()
@@ -282,6 +287,7 @@ class _Stream(StreamCall):
 
     def __init__(self, queue: CallQueue, submission: Submission) -> None:
         self.is_outdated = False
+        self._queue = queue
         self._has_items = queue.has_call_to_send
         self._versions = queue.versions
         assets = queue._connection.asset_store.for_job(queue.versions)
@@ -295,7 +301,9 @@ class _Stream(StreamCall):
     def _read(self, most: int) -> None:
         if self.is_outdated or not self._has_items():
             return
-        self.is_outdated = self._is_drained() and self._has_old_files()
+        self.is_outdated = self._is_drained() and (
+            self.ledger.spec.settings != self._queue.settings or self._has_old_files()
+        )
         if not self.is_outdated:
             super()._read(most)
 

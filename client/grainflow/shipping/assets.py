@@ -17,6 +17,7 @@ from grainflow.shipping import files
 from grainflow.shipping.assignments import Watch
 from grainflow.shipping.files import Archive
 from grainflow.shipping.modules import Catalogue
+from grainflow.shipping.variables import Variables
 from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import broadcast
 from grainflow_protocol.errors import GrainflowError
@@ -25,9 +26,10 @@ from grainflow_protocol.wire.messages import MODULE_KEY, Asset, JobEnvironment, 
 
 
 class AssetStore:
-    def __init__(self, client: int, *, is_local: bool) -> None:
+    def __init__(self, client: int, variables: Variables, *, is_local: bool) -> None:
         """`is_local`: the workers share this machine's files."""
         self._client = client
+        self._variables = variables
         self._is_local = is_local
         self._lock = threading.Lock()
         self._catalogue = Catalogue()
@@ -105,6 +107,7 @@ class AssetStore:
                 {name: archive.digest for name, archive in uploaded.items()},
                 folder,
                 _log_levels(),
+                self._variables.current(),
             )
         return JobAssets(self, environment, modules, uploaded, kept)
 

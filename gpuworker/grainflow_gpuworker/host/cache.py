@@ -63,6 +63,7 @@ class FolderLock:
 class Cache:
     def __init__(self, path: str, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
+        self.parent = os.path.dirname(path)
         self._path = path
         self._root: FolderLock | None = None
 
@@ -122,4 +123,5 @@ class Cache:
 
 def _size(path: str) -> int:
     files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
-    return 4096 + sum(os.lstat(file).st_size for file in files)
+    # A file with several links is shared among entries, and must count only once.
+    return 4096 + sum(status.st_size // (status.st_nlink or 1) for status in map(os.lstat, files))

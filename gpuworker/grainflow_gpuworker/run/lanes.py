@@ -79,12 +79,11 @@ class Runner:
         doing = "loading the job's function"
         self._allow_interruptions(job)
         try:
-            self._workspaces.copy_uploads(job)
-            program = self._load(job.blobs[BlobKind.PROGRAM].payload)
+            program = self._workspaces.load_program(job, lambda: self._load(job.blobs[BlobKind.PROGRAM].payload))
             program.definitions.reinstate()
             if program.setup is not None:
                 doing = "setup"
-                state = program.setup(self._backend)
+                state = self._workspaces.run_setup(job, program.setup, self._backend)
                 job.state = self._backend.state if state is None else state
                 forks.stop_child()
                 self._backend.synchronize()  # other lanes will read what `setup` built

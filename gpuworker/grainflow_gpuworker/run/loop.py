@@ -29,6 +29,8 @@ from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
+from grainflow_gpuworker.surroundings.clients import Surroundings
+from grainflow_gpuworker.surroundings.variable_reads import VariableReads
 from grainflow_protocol import current
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire import heap, trace
@@ -71,17 +73,20 @@ class Worker:
         self._dialer = Dialer(settings.address, settings.keys, _hello(settings, hardware), self)
         self._pump = Pump(self._dialer, self._tick, self._crash)
         cache = Cache(settings.cache, settings.cache_bytes)
-        self._workspaces = workspaces = Workspaces(Fetcher(settings.address, settings.keys), cache, backend.memory)
-        self._packer = ResultPacker(backend, self._quit, workspaces)
-        self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
         # An embedded worker shares its client's terminal, so echoing would print each line twice.
         self._output = Output(lambda: workspaces.job, settings.pipes, echoes=not settings.address.startswith("ipc://"))
+        signal.signal(signal.SIGTERM, self._ask_to_leave)
+        self._surroundings = Surroundings()
+        fetcher = Fetcher(settings.address, settings.keys)
+        self._workspaces = workspaces = Workspaces(fetcher, cache, backend.memory, self._surroundings)
+        self._variable_reads = VariableReads(lambda: workspaces.job, by_design=set(settings.slot.environment))
+        self._packer = ResultPacker(backend, self._quit, workspaces)
+        self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
         self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hardware, self._on_freed)
 
     def run(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, self._ask_to_leave)
         gc.freeze()  # the collector need not scan imported modules again
         self._write_status(launch.STARTED)
         self._pump.start()
@@ -127,6 +132,8 @@ class Worker:
                 self._load(job, runner)
                 job, has_run = None, False
             elif (batch := fair_share.next_batch(number, clock())) is None:
+                if self._surroundings.is_left_behind() and not (fair_share.running or fair_share.loading):
+                    self._workspaces.reset()
                 if fair_share.throttle_ends_s is None:
                     pump.wait()
                 else:
@@ -153,8 +160,13 @@ class Worker:
         if not self._fair_share.running:
             self._backend.state = job.state
         if job is not self._workspaces.job:
-            self._workspaces.enter(job)
-            self._output.follow(job)
+            self._switch_to(job)
+        self._surroundings.enter_thread()
+
+    def _switch_to(self, job: LoadedJob) -> None:
+        self._output.reset_streams()
+        self._workspaces.enter(job)
+        self._output.restore_handler()
 
     def _poll_link(self) -> None:
         if self._pump.has_input():
@@ -166,7 +178,10 @@ class Worker:
         self._report_loading_at_s = began_s + _SLOW_SETUP_S
         self._pump.lock.release()
         failure = runner.load(job)
+        self._surroundings.end_loading()
         self._pump.lock.acquire()
+        if job.spec.has_setup:
+            self._workspaces.look_for_outputs(job)
         self._send_output()
         if job.spec.rounds:
             job.trace = trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
@@ -203,6 +218,8 @@ class Worker:
             self._result_thread.wait_until_free()  # keeps the lane at most one slice ahead, and reports in order
         self._pump.lock.acquire()
         batch.job.state = self._backend.state  # a grain may have set it
+        if len(self._fair_share.running) == 1:
+            self._workspaces.look_for_outputs(batch.job)
         self._send_output()  # output goes before the results, since they may end the job
         if slice.await_device is None:
             self._report_slice(slice, runner, lane)
@@ -233,6 +250,7 @@ class Worker:
             while True:
                 runner.finish(slice := thread.take())
                 with self._pump.lock:
+                    self._surroundings.enter_thread()  # the job's `reduce` may run here
                     self._report_slice(slice, runner, 0)
                     runner.mark_idle()
                     del slice
@@ -247,12 +265,15 @@ class Worker:
         self._output.end_lines()
         if self._output.pending:
             self._output.send_pending(self._dialer.send)
+        if self._variable_reads.pending:
+            self._variable_reads.send_pending(self._dialer.send)
 
     def _tick(self) -> bool:
         """The background thread's periodic work. Returns whether the worker is busy."""
         now_s = clock()
         self._output.collect()
         self._output.send_pending(self._dialer.send)
+        self._variable_reads.send_pending(self._dialer.send)
         self._page.heartbeat += 1
         if self._wants_to_leave:
             self._leave()
@@ -281,6 +302,7 @@ class Worker:
             self._tidy_at_s = None
             self._workspaces.leave()
             gc.collect()
+            self._output.reset_streams()
             self._backend.release_memory()
             heap.release()
         return is_busy
@@ -335,8 +357,7 @@ class Worker:
         if (job := self._inbox.jobs.get(message.job)) is None:
             return
         if not (self._fair_share.running or self._fair_share.loading):
-            self._workspaces.enter(job)
-            self._output.follow(job)
+            self._switch_to(job)
         elif not self._workspaces.can_load_for(job):
             self._postponed.append((message, payload))
             self._fair_share.is_paused = True

@@ -8,6 +8,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -16,9 +17,13 @@ from grainflow_gpuworker.host.cache import FolderLock
 from grainflow_protocol import archives
 from grainflow_protocol.wire.messages import JobEnvironment
 
+Importing = Callable[[], AbstractContextManager[None]]
+
 
 class Namespace:
-    def __init__(self) -> None:
+    def __init__(self, importing: Importing) -> None:
+        """Each module's code runs inside `importing()`."""
+        self._importing = importing
         self.versions: dict[str, str] = {}  # by top-level name, the digests that its jobs expect
         self.folders: dict[str, FolderLock] = {}  # the modules that have been fetched
         self._names: set[str] = set()
@@ -54,7 +59,7 @@ class Namespace:
         base = os.path.join(folder, *name.split("."))
         package, module = os.path.join(base, "__init__.py"), f"{base}.py"
         if (path := next(filter(os.path.isfile, (package, module)), None)) is not None:
-            spec = _source_spec(name, folder, path)
+            spec = _source_spec(name, folder, path, self._importing)
         elif os.path.isdir(base):
             spec = ModuleSpec(name, None, is_package=True)
         else:
@@ -65,12 +70,12 @@ class Namespace:
         return spec
 
 
-def _source_spec(name: str, folder: str, path: str) -> ModuleSpec:
+def _source_spec(name: str, folder: str, path: str, importing: Importing) -> ModuleSpec:
     with open(os.path.join(folder, archives.ORIGIN), "rb") as file:
         original = os.fsdecode(file.read()) + path.removeprefix(folder)
     # If this host has the client's own file, `__file__` names that one, since the files around it are there too.
     is_here = os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
-    spec = ModuleSpec(name, _Loader(name, path, original), origin=original if is_here else path)
+    spec = ModuleSpec(name, _Loader(name, path, original, importing), origin=original if is_here else path)
     spec.has_location = True
     return spec
 
@@ -78,9 +83,13 @@ def _source_spec(name: str, folder: str, path: str) -> ModuleSpec:
 class _Loader(SourceFileLoader):
     """Compiles under the client's path, so that tracebacks show the source there."""
 
-    def __init__(self, name: str, path: str, original: str) -> None:
+    def __init__(self, name: str, path: str, original: str, importing: Importing) -> None:
         super().__init__(name, path)
-        self._original = original
+        self._original, self._importing = original, importing
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._importing():
+            super().exec_module(module)
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self._original, "exec", dont_inherit=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import logging
 import os
 import select
@@ -46,7 +48,6 @@ class Output:
         self._current_job = current_job
         self._echoes = echoes
         self._budgets: weakref.WeakKeyDictionary[LoadedJob, _Budget] = weakref.WeakKeyDictionary()
-        self._levels: dict[str, int] = {}
         self._lock = threading.RLock()
         self._unfinished: dict[_Writer, Lines] = {}
         self._pipes = {_LEVELS[descriptor]: WorkerPipe(descriptor, *ends) for descriptor, ends in pipes.items()}
@@ -55,27 +56,29 @@ class Output:
             self._readable.register(source, select.POLLIN)
         self._handler = _Handler(self)
         self._streams = _Stream(self, sys.stdout, STDOUT), _Stream(self, sys.stderr, STDERR)
-        sys.stdout, sys.stderr = self._streams
+        self.reset_streams()
         logging.root.addHandler(self._handler)
         os.register_at_fork(after_in_child=self.restore)
 
     def restore(self) -> None:
         """Write straight to the descriptors from now on, as a forked child and a crashing worker must."""
-        sys.stdout, sys.stderr = (stream.original for stream in self._streams)
+        sys.stdout, sys.stderr = originals = [stream.original for stream in self._streams]
+        vars(sys).update(zip(("__stdout__", "__stderr__"), originals, strict=True))
         logging.root.handlers = [
             logging.StreamHandler() if handler is self._handler else handler for handler in logging.root.handlers
         ]
         self.is_restored = True
 
-    def follow(self, job: LoadedJob) -> None:
-        sys.stdout, sys.stderr = self._streams  # an earlier job may have replaced them
+    def reset_streams(self) -> None:
+        """Undo what an earlier job did to the streams and their descriptors."""
+        stdout, stderr = self._streams
+        vars(sys).update(stdout=stdout, stderr=stderr, __stdout__=stdout, __stderr__=stderr)
+        for pipe in self._pipes.values():
+            pipe.attach()  # this comes second, since a stream that has just been dropped may have closed it
+
+    def restore_handler(self) -> None:
         if self._handler not in logging.root.handlers:  # an earlier job called `basicConfig(force=True)`
             logging.root.handlers = [self._handler]
-            self._levels = {}
-        if (levels := job.spec.environment.log_levels) != self._levels:
-            for name, level in (dict.fromkeys(self._levels, logging.NOTSET) | levels).items():
-                logging.getLogger(name).setLevel(level)
-            self._levels = levels
 
     def write(self, level: int, text: str) -> None:
         with self._lock:
@@ -104,6 +107,10 @@ class Output:
 
     def end_lines(self) -> None:
         """Flush the unfinished lines of this thread's grains, which have ended, and of what they started."""
+        if (sys.stdout, sys.stderr) != self._streams:
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):  # what a grain's own wrapper holds would reach the next job
+                    stream.flush()
         with self._lock:
             self._read_pipes()
             if self._unfinished:
@@ -180,6 +187,17 @@ class _Stream:
     def __init__(self, output: Output, original: TextIO, level: int) -> None:
         self.original = original
         self._output, self._level = output, level
+
+    @property
+    def buffer(self) -> io.FileIO:
+        """A new one each time, since a wrapper that a grain makes closes it when that is dropped."""
+        return io.FileIO(self.original.fileno(), "w", closefd=False)
+
+    def detach(self) -> io.FileIO:
+        return self.buffer
+
+    def reconfigure(self, **_: Any) -> None:
+        """Do nothing, since the text goes to the client as it is."""
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):

@@ -1,15 +1,14 @@
-"""Gives the running job its own client's modules, files and broadcast values, and hides those of other clients."""
+"""Gives the running job its own client's modules, files, settings and broadcast values, and hides those of others."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-import shutil
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zmq import ZMQError
@@ -20,17 +19,30 @@ from grainflow_gpuworker.run.interruptions import HostTrouble, interrupt
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_gpuworker.run.modules import Finder, Namespace
 from grainflow_gpuworker.run.shared import SharedValues
+from grainflow_gpuworker.surroundings.clients import JobSettings, Surroundings
+from grainflow_gpuworker.surroundings.script import JobScript, Scripts
+from grainflow_gpuworker.surroundings.uploads import Uploads, WorkingFolder
 from grainflow_protocol import archives, broadcast, payloads
 from grainflow_protocol.errors import ConnectError, GrainflowError
+from grainflow_protocol.program import Program
 from grainflow_protocol.wire.messages import MODULE_KEY
 
 
 class Workspace:
     """What one client's jobs share for as long as its code stays the same."""
 
-    def __init__(self, shared: SharedValues) -> None:
-        self.namespace = Namespace()
+    def __init__(self, namespace: Namespace, shared: SharedValues) -> None:
+        self.namespace = namespace
         self.shared = shared
+
+
+class _Place:
+    """What one job finds around it."""
+
+    def __init__(self, workspace: Workspace, settings: JobSettings, script: JobScript, folder: str | bytes) -> None:
+        self.workspace, self.settings, self.script = workspace, settings, script
+        self.folder = folder  # its current one, which its code may change
+        self.uploads: WorkingFolder | None = None
 
 
 class _Acting(threading.local):
@@ -38,14 +50,16 @@ class _Acting(threading.local):
 
 
 class Workspaces:
-    def __init__(self, fetcher: Fetcher, cache: Cache, device_bytes: int) -> None:
+    def __init__(self, fetcher: Fetcher, cache: Cache, device_bytes: int, surroundings: Surroundings) -> None:
         self.job: LoadedJob | None = None
         self._fetcher = fetcher
         self._cache = cache
+        self._surroundings = surroundings
+        self._scripts = Scripts(self._current_script)
+        self._uploads = Uploads(cache)
         self._shared_bytes = min(cache.limit_bytes, device_bytes // 4)
         self._latest: dict[int, Workspace] = {}  # by client
-        self._by_job: dict[LoadedJob, Workspace] = {}
-        self._upload_folders: dict[LoadedJob, FolderLock] = {}
+        self._places: dict[LoadedJob, _Place] = {}
         self._all: weakref.WeakSet[Workspace] = weakref.WeakSet()
         self._installed: Workspace | None = None
         self._acting = _Acting()
@@ -56,30 +70,61 @@ class Workspaces:
         broadcast.finder = self._shared_value
         payloads.is_set_aside = self._is_set_aside
 
-    def of(self, job: LoadedJob) -> Workspace:
-        if job not in self._by_job:
+    def _place_of(self, job: LoadedJob) -> _Place:
+        if job not in self._places:
             environment = job.spec.environment
             workspace = self._latest.get(environment.client)
             if workspace is None or not workspace.namespace.admits(environment):
-                workspace = self._latest[environment.client] = Workspace(SharedValues(self._cache, self._shared_bytes))
+                shared = SharedValues(self._cache, self._shared_bytes)
+                workspace = Workspace(Namespace(self._surroundings.importing), shared)
+                self._latest[environment.client] = workspace
                 self._all.add(workspace)
             workspace.namespace.versions |= environment.versions
-            self._by_job[job] = workspace
-        return self._by_job[job]
+            settings = self._surroundings.for_job(job.spec, job.lanes)
+            script = self._scripts.for_job(environment.client)
+            self._places[job] = _Place(workspace, settings, script, environment.folder or self._home)
+        return self._places[job]
 
     def free(self, job: LoadedJob) -> None:
         """Call once a closed job's last grain has ended."""
-        self._by_job.pop(job, None)
-        self._upload_folders.pop(job, None)
+        if (place := self._places.pop(job, None)) is not None and place.uploads is not None:
+            self._uploads.give_back(job.spec.environment, place.uploads, may_keep=not place.settings.client.has_left)
 
     def enter(self, job: LoadedJob) -> None:
-        """Install the job's modules and go to its folder. Call it when no other job's code is running."""
-        if job is not self.job:
-            self.job = job
-            self._install(self.of(job))
-            uploads = self._upload_folders.get(job)
+        """Install the job's modules and settings, and go to its folder. Call it when no other job's code is running."""
+        if job is self.job:
+            return
+        self._note_folder()
+        self.job, place = job, self._place_of(job)
+        if place.workspace is not self._installed:
+            self._install(None)  # first, so that its folders are not in the `sys.path` that is saved for its client
+        self._surroundings.enter(place.settings)
+        self._install(place.workspace)
+        self._scripts.install(place.script)
+        try:
+            os.chdir(place.folder)
+        except OSError:
             with contextlib.suppress(OSError):
-                os.chdir(uploads.path if uploads else job.spec.environment.folder or self._home)
+                os.chdir(self._home)
+
+    def load_program(self, job: LoadedJob, load: Callable[[], Program]) -> Program:
+        """Give the job its uploads and its script's settings, and call `load`."""
+        place = self._place_of(job)
+        if job.spec.environment.uploads and place.uploads is None:
+            place.uploads = self._uploads.take(job.spec.environment, functools.partial(self._files, job))
+            os.chdir(place.uploads.path)
+        if not self._surroundings.begin_loading(place.settings):
+            return place.script.load_program(load)
+        with self._surroundings.importing():
+            return place.script.load_program(load)
+
+    def run_setup(self, job: LoadedJob, setup: Callable[[Any], Any], device: Any) -> Any:
+        return self._place_of(job).script.run_setup(setup, device)
+
+    def look_for_outputs(self, job: LoadedJob) -> None:
+        """Call it when none of the job's code is running, before its results are sent."""
+        if (place := self._places.get(job)) is not None and place.uploads is not None:
+            place.uploads.look_for_outputs()
 
     def _install(self, workspace: Workspace | None) -> None:
         if workspace is not self._installed:
@@ -91,7 +136,7 @@ class Workspaces:
 
     def can_load_for(self, job: LoadedJob) -> bool:
         """Whether this job's objects can be unpickled while another's code runs."""
-        workspace = self.of(job)
+        workspace = self._place_of(job).workspace
         return workspace is self._installed or not workspace.namespace.versions
 
     @contextlib.contextmanager
@@ -106,30 +151,41 @@ class Workspaces:
         """Forget the workspace of a client that has gone, or with `None` of every client."""
         for each in list(self._latest) if client is None else [client]:
             self._latest.pop(each, None)
+        for keeper in self._surroundings, self._scripts, self._uploads:
+            keeper.forget(client)
 
     def leave(self) -> None:
         """Uninstall the current workspace. Call it when idle, so that forgotten workspaces can be collected."""
+        self._leave_job()
+        self._scripts.install(None)
+        self._fetcher.hang_up()
+
+    def reset(self) -> None:
+        """Undo what a client that has gone did to the process and to the calling thread. Call it when idle."""
+        self._leave_job()
+        self._surroundings.reset()
+
+    def _leave_job(self) -> None:
+        self._note_folder()
         self.job = None
         self._install(None)
-        self._fetcher.hang_up()
+
+    def _note_folder(self) -> None:
+        if self.job is not None and (place := self._places.get(self.job)) is not None:
+            with contextlib.suppress(OSError):
+                place.folder = os.getcwd()
 
     def make_room(self) -> None:
         for workspace in list(self._all):
             workspace.shared.release()
 
-    def copy_uploads(self, job: LoadedJob) -> None:
-        """Make a working folder of the job's uploads, and go there. Writes to these copies reach no other client."""
-        if not (uploads := job.spec.environment.uploads) or job in self._upload_folders:
-            return
+    def _current_place(self) -> tuple[LoadedJob, _Place] | None:
+        """The job that the calling thread is working for, unless it has ended."""
+        job = self._acting.job or self.job
+        return None if job is None or (place := self._places.get(job)) is None else (job, place)
 
-        def copy(folder: str) -> None:
-            for name, digest in uploads.items():
-                with contextlib.closing(self._files(job, digest)) as source:
-                    shutil.copytree(source.path, os.path.dirname(archives.inside(folder, name)), dirs_exist_ok=True)
-
-        key = repr((job.spec.environment.client, uploads)).encode()
-        folder = self._upload_folders[job] = self._cache.get(broadcast.digest_of([key]), copy)
-        os.chdir(folder.path)
+    def _current_script(self) -> JobScript | None:
+        return None if (current := self._current_place()) is None else current[1].script
 
     def _files(self, job: LoadedJob, digest: str) -> FolderLock:
         return self._cache.get(
@@ -137,10 +193,9 @@ class Workspaces:
         )
 
     def _namespace_with(self, name: str, may_fetch: bool) -> Namespace | None:
-        job = self._acting.job or self.job
-        if job is None or (workspace := self._by_job.get(job)) is None:
+        if (current := self._current_place()) is None:
             return None
-        namespace = workspace.namespace
+        job, namespace = current[0], current[1].workspace.namespace
         if name not in namespace.folders:
             if not may_fetch or not job.spec.environment.has_module(name):
                 return None
@@ -157,10 +212,11 @@ class Workspaces:
         return namespace
 
     def _shared_value(self, digest: str) -> broadcast.Broadcast[Any]:
-        if (job := self._acting.job or self.job) is None or (workspace := self._by_job.get(job)) is None:
+        if (current := self._current_place()) is None:
             raise GrainflowError("a broadcast value was asked for after its job had ended")
+        job, place = current
         try:
-            return workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
+            return place.workspace.shared.get(digest, functools.partial(self._payload, job.handle, digest))
         except (OSError, ZMQError, ConnectError) as error:
             interrupt(HostTrouble("It was raised while this host fetched a broadcast value."), error)
             raise

@@ -35,11 +35,16 @@ class WorkerPipe:
 
     def __init__(self, descriptor: int, source: int, sink: int) -> None:
         self._log = os.dup(descriptor)
-        os.dup2(sink, descriptor)
+        self._descriptor, self._sink = descriptor, sink
+        self.attach()
         for end in (source, sink):  # `sink` stays open, so that a grain that closes the descriptor ends nothing
             os.set_inheritable(end, False)
         self._source = io.FileIO(source)
         self._decoder = codecs.getincrementaldecoder(sys.getfilesystemencoding())("backslashreplace")
+
+    def attach(self) -> None:
+        """Point the descriptor at the pipe, whatever a grain has done to it."""
+        os.dup2(self._sink, self._descriptor)
 
     def read(self) -> str:
         """What has been written since the last call. It never blocks."""

@@ -171,6 +171,7 @@ class JobEnvironment(Struct, array_like=True, frozen=True):
     uploads: dict[str, str] = {}  # relative name to digest
     folder: bytes = b""  # to work in, where the workers are on the client's machine
     log_levels: dict[str, int] = {}  # by the logger's name, which for the root is empty
+    variables: dict[str, bytes | None] = {}  # those that the user has named; None: not set. Never log them
 
     def has_module(self, name: str) -> bool:
         return f" {name} " in self.importable
@@ -220,6 +221,7 @@ class JobSpec(Struct, array_like=True, frozen=True):
     requirements: Requirements | None = None
     gang: GangSpec | None = None  # each grain is a rank
     has_setup: bool = False
+    settings: bytes = b""  # what the script has set in its process, such as `sys.argv`; the broker only passes it on
 
     @property
     def window_bytes(self) -> int:
@@ -295,6 +297,7 @@ class Printed(JobMessage):
     worker: Name
     lines: list[Line]
     records: list[bytes] = []  # for each line, the other fields of its log record, pickled; empty if it has none
+    variables: dict[Name, bytes] = {}  # a digest of the worker's value of each one that the user's code has read
 
 
 class ClientLeft(Message):

@@ -1,0 +1,172 @@
+"""Gives each job a working folder that holds its uploads and nothing else, and keeps the files that it writes there.
+
+The host has one copy of a client's uploads. A working folder links to those files, and serves the next job too if
+nothing in it has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+from grainflow_gpuworker.host.cache import Cache, FolderLock
+from grainflow_protocol import archives, broadcast
+from grainflow_protocol.wire.messages import JobEnvironment
+
+log = logging.getLogger("grainflow")
+
+_FILES = "files"  # the folder within a cache entry
+_SCAN_SHARE = 0.02  # of its time, the most that a job spends on reading the whole folder for outputs
+_SCAN_CREDIT_S = 2.0  # it may use up its share of this much time at once
+_WATCHED_FOLDERS = 16  # those nearest the top are looked at after every slice
+_NAMED = 3
+
+
+class WorkingFolder:
+    """Everything in it that came from the client has one time of change, in the past, so any later change shows."""
+
+    def __init__(self, copy: FolderLock, cache: Cache) -> None:
+        source = os.path.join(copy.path, _FILES)
+        self._lock = cache.get(os.urandom(32).hex(), lambda entry: _link_tree(source, os.path.join(entry, _FILES)))
+        self.path = os.path.join(self._lock.path, _FILES)
+        self._mark_ns = os.stat(source).st_mtime_ns
+        entries = dict(_entries(self.path))
+        self._names = set(entries)
+        self._uploads = {name for name, entry in entries.items() if not entry.is_dir()}
+        self._watched = ["", *sorted(self._names - self._uploads, key=lambda name: name.count("/"))]
+        del self._watched[_WATCHED_FOLDERS:]
+        self._scan_at_s = 0.0
+        self._kept_at = os.path.join(cache.parent, f"grainflow-files-{os.urandom(6).hex()}")
+        self._has_outputs = False
+
+    def is_unchanged(self) -> bool:
+        entries = dict(_entries(self.path))
+        return entries.keys() == self._names and not self._outputs(entries)
+
+    def _outputs(self, entries: dict[str, os.DirEntry[str]]) -> list[str]:
+        """The files that are new or have been written to."""
+        return sorted(
+            name
+            for name, entry in entries.items()
+            if not entry.is_dir(follow_symlinks=False)
+            and (name not in self._uploads or _changed_ns(entry.path) != self._mark_ns)
+        )
+
+    def look_for_outputs(self) -> None:
+        """Call it between slices, before their results are sent, so that the job's client is still there to hear."""
+        if self._has_outputs:
+            return
+        began_s = time.monotonic()
+        touched = [path for name in self._watched if _changed_ns(path := f"{self.path}/{name}") != self._mark_ns]
+        if not touched and began_s < self._scan_at_s:
+            return
+        for path in touched:
+            with contextlib.suppress(OSError):
+                os.utime(path, ns=(self._mark_ns, self._mark_ns))
+        if outputs := self._outputs(dict(_entries(self.path))):
+            self._keep(outputs)
+        self._scan_at_s = max(self._scan_at_s, began_s - _SCAN_CREDIT_S) + (time.monotonic() - began_s) / _SCAN_SHARE
+
+    def _keep(self, outputs: list[str]) -> None:
+        """Move the folder out of the cache at once, so that the files outlast the worker however it ends."""
+        self._has_outputs = True
+        try:
+            os.chmod(self.path, 0o700)
+            os.rename(self.path, self._kept_at)
+            os.symlink(self._kept_at, self.path)  # the job may have noted the old path
+            fate = f"They stay in {self._kept_at} on {socket.gethostname()}"
+        except OSError as error:
+            fate = f"They cannot be kept there ({error})"
+        listed = ", ".join(outputs[:_NAMED]) + ", ..." * (len(outputs) > _NAMED)
+        log.warning(
+            "grainflow: the job wrote files beside its uploads (%s), which neither the client nor the next job will "
+            "see. %s. Return the data or write to an absolute path, and for scratch files use tempfile",
+            *(listed, fate),
+        )
+
+    def finish(self) -> bool:
+        """Call it when the job has ended. Leaves only what the job wrote, unless it returns that nothing changed."""
+        if not self._has_outputs and self.is_unchanged():
+            return True
+        entries = dict(_entries(self.path))
+        if (outputs := self._outputs(entries)) and not self._has_outputs:
+            self._keep(outputs)
+        if not outputs:
+            shutil.rmtree(os.path.realpath(self.path), ignore_errors=True)
+        for name in sorted((self._names & entries.keys()) - set(outputs), reverse=True):
+            with contextlib.suppress(OSError):  # a folder that has outputs in it stays
+                (os.unlink if name in self._uploads else os.rmdir)(entries[name].path)
+        return False
+
+
+class Uploads:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._spare: dict[int, tuple[dict[str, str], WorkingFolder]] = {}  # by client, with the uploads that it holds
+
+    def take(self, environment: JobEnvironment, files_of: Callable[[str], FolderLock]) -> WorkingFolder:
+        """A folder for one job. `files_of` fetches an upload by its digest."""
+        uploads, folder = self._spare.pop(environment.client, (None, None))
+        if folder is not None and uploads == environment.uploads and folder.is_unchanged():
+            return folder
+
+        def fill(entry: str) -> None:
+            top = os.path.join(entry, _FILES)
+            for name, digest in environment.uploads.items():
+                with contextlib.closing(files_of(digest)) as source:
+                    shutil.copytree(source.path, os.path.dirname(archives.inside(top, name)), dirs_exist_ok=True)
+            mark_ns = (int(time.time()) - 2) * 10**9  # some file systems count in whole seconds
+            for path in top, *(each.path for _, each in _entries(top)):
+                os.utime(path, ns=(mark_ns, mark_ns))
+
+        # The files are read-only, but root can write to one, and so to the host's copy. Then another is made.
+        attempt = 0
+        while True:
+            key = repr((environment.client, environment.uploads, attempt)).encode()
+            with contextlib.closing(self._cache.get(broadcast.digest_of([key]), fill)) as copy:
+                top = os.path.join(copy.path, _FILES)
+                if {_changed_ns(each.path) for _, each in _entries(top)} <= {_changed_ns(top)}:
+                    return WorkingFolder(copy, self._cache)
+            attempt += 1
+
+    def give_back(self, environment: JobEnvironment, folder: WorkingFolder, *, may_keep: bool) -> None:
+        if folder.finish() and may_keep:
+            self._spare[environment.client] = environment.uploads, folder
+
+    def forget(self, client: int | None) -> None:
+        """Let go of the folder of a client that has gone, or with `None` of every client."""
+        for each in list(self._spare) if client is None else [client]:
+            self._spare.pop(each, None)
+
+
+def _entries(folder: str, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """All that is below a folder, by relative name, but for the bytecode that Python writes by itself."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.name != "__pycache__":
+                yield prefix + entry.name, entry
+                if entry.is_dir(follow_symlinks=False):
+                    yield from _entries(entry.path, f"{prefix}{entry.name}/")
+
+
+def _changed_ns(path: str) -> int:
+    try:
+        return os.lstat(path).st_mtime_ns
+    except OSError:
+        return -1
+
+
+def _link_tree(source: str, target: str) -> None:
+    shutil.copytree(source, target, copy_function=_link)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copy2(source, target)
