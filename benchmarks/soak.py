@@ -2,6 +2,7 @@
 
     sudo .venv/bin/python benchmarks/soak.py [--seconds 600] [--seed 1]
 
+The clients' jobs also meet workers that fail every grain, or cannot prepare, and calls that fail now and then.
 Each host is a network namespace that this script makes and removes. At the end every fault is healed, and every
 call must then finish. The exit status is 0 only if each did, with the right answer.
 """
@@ -32,7 +33,10 @@ CLIENTS = 4
 PROCESSES_BY_HOST = (1, 1, 2)
 FAULTS = {
     "broker": ["kill", "kill", "freeze", "partition"],
-    "host": ["kill", "kill a worker", "kill a worker", "drain", "freeze", "freeze a worker", "partition", "partition"],
+    "host": [
+        *("kill", "drain", "freeze", "partition", "partition"),
+        *("kill a worker", "kill a worker", "terminate a worker", "freeze a worker"),
+    ],
     "client": ["kill", "freeze", "freeze", "partition", "partition"],
 }
 
@@ -88,6 +92,10 @@ class Node:
     def kill_a_worker(self, draw):
         _signal(self._some_worker(draw), signal.SIGKILL)
         return lambda: None  # its supervisor restarts it
+
+    def terminate_a_worker(self, draw):
+        _signal(self._some_worker(draw), signal.SIGTERM)
+        return lambda: None
 
     def freeze_a_worker(self, draw):
         _signal(worker := self._some_worker(draw), signal.SIGSTOP)

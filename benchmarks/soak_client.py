@@ -1,8 +1,11 @@
 """One of the soak's clients. It checks each answer against a plain loop, and prints a line for it, until SIGTERM."""
 
+import contextlib
 import functools
+import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,6 +16,23 @@ import numpy
 import grainflow as gf
 
 PRIME = (1 << 61) - 1
+WORKERS = "host0", "host1", "host2-0", "host2-1"
+
+
+class NoDriver(Exception):
+    pass
+
+
+def fail():
+    raise NoDriver
+
+
+def crash():
+    os._exit(139)
+
+
+def hang():
+    time.sleep(3600)
 
 
 def mix(*numbers):
@@ -59,6 +79,37 @@ def check_stream(client, draw):
 def check_as_completed(client, draw):
     count, seconds = draw_work(draw)
     return sorted(client.as_completed(slowly(mix, seconds), range(count))) == list(enumerate(map(mix, range(count))))
+
+
+def check_broken_worker(client, draw):
+    """One worker fails every grain. With faults elsewhere it may be the only one for a while, hence the retries."""
+    broken, trouble = draw.choice(WORKERS), draw.choice([fail, fail, crash])
+
+    def grain(item):
+        return trouble() if gf.device().name == broken else slowly(mix, 0.002)(item, broken, trouble.__name__)
+
+    return client.map(grain, range(200), retries=50) == [mix(item, broken, trouble.__name__) for item in range(200)]
+
+
+def check_bad_setup(client, draw):
+    """Two workers cannot prepare. It is right to fail while no other is connected, so that is tried again."""
+    troubles = {name: draw.choice([fail, crash, hang, lambda: time.sleep(2)]) for name in draw.sample(WORKERS, 2)}
+    while True:
+        with contextlib.suppress(NoDriver, gf.WorkerLost):
+            results = client.map(slowly(mix, 0.005), range(100), setup=lambda device: troubles.get(device.name, int)())
+            return results == list(map(mix, range(100)))
+
+
+def check_flaky_groups(client, draw):
+    def numbers(items):
+        return gf.rng().integers(1 << 30, size=len(items)).tolist()
+
+    def flaky(items):
+        subprocess.run(["sleep", "0.01"], check=True)
+        return fail() if os.urandom(1)[0] < 77 else numbers(items)
+
+    options = {"vectorize": 8, "seed": draw.getrandbits(32), "retries": 30}
+    return client.map(flaky, range(200), **options) == client.map(numbers, range(200), **options)
 
 
 def compose(first, second):

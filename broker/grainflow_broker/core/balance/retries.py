@@ -58,7 +58,9 @@ def _seems_broken(assignment: Assignment) -> bool:
 def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[bool, ...]:
     """Lower is better."""
     worker = assignment.worker
-    rank = worker.hardware.memory <= retry.too_small, _seems_broken(assignment), worker.name in retry.workers
+    has_failed_here = worker.name in retry.workers
+    is_unlikely = _seems_broken(assignment) or (has_failed_here and assignment.health.streak > 1)
+    rank = worker.hardware.memory <= retry.too_small, is_unlikely, has_failed_here
     if not is_choosy:
         return rank
     return *rank, not assignment.pace.is_measured, assignment.health.streak > 0, worker.hello.host in retry.hosts
