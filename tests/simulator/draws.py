@@ -204,6 +204,7 @@ def _add_bad_grains(draw, work, options, may_fail, may_kill_hosts):
 
 
 def _add_bad_hosts(draw, work, options, may_fail, names):
+    work.name += str(draw.getrandbits(32))  # the broker expects a function to fare on a host as it did before
     for name in names:
         if draw.random() < 0.5:
             work.setup_on[name] = draw.choice([0.4, 3.0, "raises", "crashes", "hangs", "holds the GIL"])

@@ -46,7 +46,7 @@ def _is_best(assignment: Assignment, round: Round, retry: Retry, now_s: float) -
             return False
         # Neither has passed a grain yet, and one of them is about to show whether it can.
         is_on_its_way = will_know_soon or other.share.sent or other.readiness.is_preparing
-        if is_choosy and is_on_its_way and not assignment.pace.is_measured and theirs[:4] == rank[:4]:
+        if is_choosy and is_on_its_way and not assignment.pace.is_measured and theirs[:5] == rank[:5]:
             return False
     return True
 
@@ -58,9 +58,8 @@ def _seems_broken(assignment: Assignment) -> bool:
 def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[bool, ...]:
     """Lower is better."""
     worker = assignment.worker
-    has_failed_here = worker.name in retry.workers
-    is_unlikely = _seems_broken(assignment) or (has_failed_here and assignment.health.streak > 1)
-    rank = worker.hardware.memory <= retry.too_small, is_unlikely, has_failed_here
+    is_too_small, name = worker.hardware.memory <= retry.too_small, worker.name
+    rank = is_too_small, _seems_broken(assignment), name in retry.workers, name == retry.last_worker
     if not is_choosy:
         return rank
     return *rank, not assignment.pace.is_measured, assignment.health.streak > 0, worker.hello.host in retry.hosts

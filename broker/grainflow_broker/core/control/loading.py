@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core.control import notices
+from grainflow_broker.core.control import migration, notices
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.lifecycle import JobLifecycle
-from grainflow_broker.core.state.model import Assignment, Job, Round
+from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Job, Round
 from grainflow_broker.core.state.readiness import Stage
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import Cause, Failed, Loading, Raised, Recall, plain_text
@@ -60,9 +60,21 @@ class Loader:
             for name in [name for name, failure in job.preparation.failures.items() if now_s >= failure.retry_s]:
                 job.preparation.forgive(name)
         self._assigner.recheck(job, now_s)
+        if job.homes.moves and job.can_rebuild:
+            self._give_up_on_stuck_state(job, now_s)
         self._fail_if_none_can(job, now_s)
         if job.round is round:
             notices.warn_about_workers(job, round, now_s)
+
+    def _give_up_on_stuck_state(self, job: Job, now_s: float) -> None:
+        """A leaving worker may have handed state to one whose `setup` then hangs with the GIL. It is rebuilt."""
+        for each in job.assignments.values():
+            is_stuck = each.readiness.is_preparing and now_s - each.readiness.asked_s > AWAIT_RETURN_S
+            if is_stuck and (spans := job.homes.spans_on(each)):
+                migration.abandon_moves_from(each, now_s)
+                for span in spans:
+                    migration.drop_state(job, span)
+                self._assigner.review(job, now_s)
 
     def _fail_if_none_can(self, job: Job, now_s: float, leaving: Assignment | None = None) -> None:
         preparation = job.preparation

@@ -24,10 +24,8 @@ def place(taker: Assignment, span: Span, now_s: float) -> None:
             job.grains.enqueue(taker.share, (start, stop))
         elif home.takes_work and not taker.can_adopt_from(home):
             job.grains.enqueue(home.share, (start, stop))
-        elif (
-            not taker.readiness.is_ready
-        ):  # it may never be, so the grains stay in the pool and their state where it is
-            taker.readiness.want()
+        elif not taker.readiness.is_ready:
+            taker.readiness.want()  # it may never be ready, so the grains stay in the pool and their state where it is
         else:
             job.grains.await_state(taker.share, (start, stop))
             job.homes.add_move((start, stop), home, taker)

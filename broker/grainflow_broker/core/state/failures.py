@@ -24,6 +24,7 @@ class Retry:
     def __init__(self) -> None:
         self.causes: list[Cause] = []  # of the failures that count against it
         self.workers: set[str] = set()  # on which it has failed
+        self.last_worker = ""
         self.hosts: set[str] = set()
         self.too_small = 0  # the largest device memory that it ran out of
         self.failed_s = 0.0
@@ -57,6 +58,7 @@ class Failures:
         is_first = worker not in retry.workers
         retry.workers.add(worker)
         retry.hosts.add(host)
+        retry.last_worker = worker
         retry.too_small, retry.failed_s = max(retry.too_small, too_small), now_s
         return is_first
 
