@@ -20,7 +20,7 @@ from grainflow.calls.status import CancelCall, RestartCall, StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
-from grainflow.engine.loader import Loader
+from grainflow.engine.loader import Loader, Submission
 from grainflow.flow import AsyncFlow
 from grainflow.futures.sessions import remembered
 from grainflow.job import BaseHandle, BaseJob
@@ -119,6 +119,15 @@ class AsyncClient:
         """The broker's address."""
         return (self._session or self._connect_now()).connection.address
 
+    async def _load(self, submission: Submission) -> Loader:
+        try:
+            connection = await self._connection()
+        except BaseException:
+            if submission.checkpoint is not None:
+                submission.checkpoint.close()
+            raise
+        return Loader(connection, submission)
+
     @property
     def cluster(self) -> LocalCluster | None:
         """The embedded cluster that this client started or was given."""
@@ -127,7 +136,7 @@ class AsyncClient:
     async def map(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> list[R]:
         """The list of `fn(item)`."""
         submission = prepare("whole", fn, items, None, options, is_async=True)
-        call = ListCall(Loader(await self._connection(), submission))
+        call = ListCall(await self._load(submission))
         await _drive(call)
         return call.outcome()
 
@@ -141,8 +150,8 @@ class AsyncClient:
         """`(index, fn(item))` for each item, as they finish, for `async for`."""
         return AsyncStream(self._read(prepare("stream", fn, items, None, options), ordered=False))
 
-    async def _read(self, submission: Any, *, ordered: bool) -> AsyncGenerator[Any, None]:
-        call = StreamCall(Loader(await self._connection(), submission), ordered=ordered)
+    async def _read(self, submission: Submission, *, ordered: bool) -> AsyncGenerator[Any, None]:
+        call = StreamCall(await self._load(submission), ordered=ordered)
         try:
             while await _drive(call) and (chunk := call.next_chunk()) is not None:
                 for result in chunk[1] if ordered else enumerate(chunk[1], chunk[0]):
@@ -161,7 +170,7 @@ class AsyncClient:
     ) -> Any:
         """All the `fn(item)` joined by `reduce`, as in `Client.map_reduce`."""
         submission = prepare("whole", fn, items, checks.function("reduce", reduce), options, is_async=True)
-        call = ReduceCall(Loader(await self._connection(), submission), initial=() if initial is ... else (initial,))
+        call = ReduceCall(await self._load(submission), initial=() if initial is ... else (initial,))
         await _drive(call)
         return call.outcome()
 
@@ -178,7 +187,7 @@ class AsyncClient:
     async def gang(self, fn: Callable[..., R], size: int, *args: Any, **options: Unpack[GangOptions]) -> list[R]:
         """The results, by rank, of `fn(comm, *args)` run on `size` devices at once. If one rank fails, all end."""
         submission, round = prepare_gang(fn, size, args, options)
-        call = GangCall(Loader(await self._connection(), submission), round, is_embedded=self.cluster is not None)
+        call = GangCall(await self._load(submission), round, is_embedded=self.cluster is not None)
         await _drive(call)
         return call.outcome()
 

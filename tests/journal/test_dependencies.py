@@ -1,9 +1,13 @@
 """What a checkpoint notices beyond the edits of `test_one_edit.py`, and the valid runs that it must not refuse."""
 
 import argparse
+import contextlib
+import decimal
 import sys
 import textwrap
+import warnings
 
+import numpy as np
 import pytest
 from projects import Project
 
@@ -23,10 +27,10 @@ def project(tmp_path, monkeypatch):
 def run(client, project):
     """Maps the script's `f` over its `items`, with a new client each time."""
 
-    def run(script, files=(), upload=None, names=(), **options):
+    def run(script, files=(), upload=None, names=(), variables=None, **options):
         project.write(dict(files))
         found = project.load(script, **dict(names))
-        with gf.Client(client.cluster) as own:
+        with gf.Client(client.cluster, variables=variables) as own:
             if upload:
                 own.upload(upload)
             return own.map(found["f"], found.get("items", [0]), checkpoint=project.journal, **options)
@@ -206,6 +210,62 @@ def test_a_variable_that_the_code_reads_is_warned_of(run, monkeypatch, caplog):
         run("import os\ndef f(x): return x and os.environ['GAIN']")
     (warning,) = caplog.messages
     assert "differ from its last run: the variable GAIN." in warning
+
+
+def test_sent_variables_count_but_credentials_may_change_and_are_not_stored(run, project, caplog):
+    def variables(gain, secret):
+        return {"GAIN": gain, "API_TOKEN": secret, "DB_PASSWORD": secret, "DB": f"postgres://me:{secret}@db/runs"}
+
+    script = "import os\ndef f(_): return int(os.environ['GAIN'])"
+    assert run(script, variables=variables("2", "hunter2")) == run(script, variables=variables("2", "hunter3")) == [2]
+    (warning,) = caplog.messages
+    assert "differ from its last run: the variable API_TOKEN." in warning
+    stored = project.journal.read_bytes()
+    assert b"hunter" not in stored and b"PASSWORD" not in stored
+    for changed in variables("3", "hunter3"), variables(None, "hunter3"):
+        with refused(r"the variable GAIN\."):
+            run(script, variables=changed)
+
+
+PARSER = """
+import argparse, sys
+parser = argparse.ArgumentParser()
+parser.add_argument("--gain", type=int)
+parser.add_argument("--workers")
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "after_workers", "after_gain"),
+    [
+        ("def f(_): return 1\ndef main(): print(parser.parse_args())", None, None),
+        ("ARGS = parser.parse_args()\ndef f(_): return ARGS.gain", None, r"options\.ARGS\.gain\."),
+        (
+            "ARGS = parser.parse_args()\ndef f(_): return vars(ARGS)['gain']",
+            "options.ARGS.workers",
+            "options.ARGS.gain",
+        ),
+        ("def f(_): return parser.parse_args().gain", "sys.argv", "sys.argv"),
+        ("def f(_): return int(sys.argv[2])", "sys.argv", "sys.argv"),
+    ],
+)
+def test_the_command_line_counts_as_far_as_grains_read_it(run, monkeypatch, rest, after_workers, after_gain):
+    for gain, workers, difference in ("1", "1", None), ("1", "8", after_workers), ("2", "1", after_gain):
+        monkeypatch.setattr(sys, "argv", ["script.py", "--gain", gain, "--workers", workers])
+        with refused(difference) if difference else contextlib.nullcontext():
+            assert run("from options import f", {"options.py": PARSER + rest}) == [1]
+
+
+def test_the_script_s_settings_count(run, caplog):
+    script = "import decimal\ndef f(_): return str(1 / decimal.Decimal(3))"
+    with decimal.localcontext(prec=2):
+        assert run(script) == ["0.33"]
+        with np.errstate(all="raise"), warnings.catch_warnings(action="ignore"):
+            assert run(script) == ["0.33"]
+    (warning,) = caplog.messages
+    assert "differ from its last run: numpy.seterr." in warning
+    with refused("decimal.setcontext"):
+        run(script)
 
 
 @pytest.mark.slow

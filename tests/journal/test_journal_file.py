@@ -1,5 +1,6 @@
 """A journal is safe from its own script, and damage to it is called damage."""
 
+import asyncio
 import contextlib
 import os
 import random
@@ -101,6 +102,16 @@ def test_ctrl_c_while_a_journal_opens_leaves_it_free(client, path, monkeypatch, 
             with pytest.raises(KeyboardInterrupt) as caught:  # its traceback keeps the frames, as a notebook does
                 getattr(own, call)(abs, [-1], checkpoint=path)
         assert own.map(abs, [-1], checkpoint=path) == [1] and caught
+
+
+def test_an_async_call_that_is_cancelled_while_it_connects_leaves_its_journal_free(client, path, monkeypatch):
+    async def cancelled(_):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(gf.AsyncClient, "_connection", cancelled)
+    with pytest.raises(asyncio.CancelledError) as caught:
+        gf.AsyncClient(client.cluster).map(abs, [-1], checkpoint=path).send(None)
+    assert client.map(abs, [-1], checkpoint=path) == [1] and caught
 
 
 def contents(path):

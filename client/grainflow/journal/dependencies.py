@@ -22,12 +22,20 @@ from grainflow.shipping import versions
 from grainflow.shipping.assets import JobAssets
 from grainflow_protocol import archives
 from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.script import settings
 
 _FINDS_PACKAGE_DATA = {"__file__", "__path__", "__spec__", "resources", "files", "get_data", "pkg_resources"}
 _LISTS_FILES = {"listdir", "scandir", "iterdir", "walk", "glob", "iglob", "rglob"}
 _PARSES_ARGUMENTS = {"parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
-_PASSWORD = re.compile("PASSW|PASSPHRASE|SECRET|(^|_)(PASS|PWD|PIN)(_|$)", re.IGNORECASE)
+_PASSWORD = re.compile("PASSW|PASSPHRASE|SECRET|(^|_)(PASS|PWD)(_|$)", re.IGNORECASE)
+_TOKEN = re.compile("(^|_)(TOKEN|KEY|APIKEY|AUTH|CREDENTIALS?|COOKIE)(_|$)", re.IGNORECASE)
 _URL_LOGIN = re.compile(rb"(?<=://)[^/@\s]*@")
+# The command line has rules of its own, and every import may add a warning filter.
+_UNCOUNTED_SETTINGS = {settings.ARGV.name, settings.WARNING_FILTERS.name, "logging.disable"}
+# These decide whether a grain fails, or what it prints, and are often changed between two runs for that reason.
+_MINOR_SETTINGS = {"sys.setrecursionlimit", "sys.set_int_max_str_digits", "_csv.field_size_limit"}
+_MINOR_SETTINGS |= {"socket.setdefaulttimeout", "torch.set_anomaly_enabled"}
+_MINOR_SETTINGS |= {"numpy.seterr", "numpy.seterrcall", "numpy.set_printoptions"}
 
 
 class Dependencies(msgspec.Struct):
@@ -55,6 +63,7 @@ class Survey:
         self.unknown: set[str] = set()  # what could not be read
         self.reached: set[str] = set()  # top-level names
         self._assets, self._journal_name, self._salt = assets, os.path.basename(journal), salt
+        self._arguments, self._settings = sys.argv[1:], settings.changed()  # some belong to the calling thread
         self._packages: dict[str, Package | None] = {}
         self._file_digests: dict[str, dict[str, str]] = {}  # by package
 
@@ -67,6 +76,7 @@ class Survey:
         self._add_constants(found, reach)
         self._add_arguments(found, reach)
         self._add_variables(found, reach.uses)
+        self._add_settings(found)
         return found
 
     def _package(self, name: str) -> Package | None:
@@ -148,7 +158,7 @@ class Survey:
         if "argv" not in uses.names and _PARSES_ARGUMENTS.isdisjoint(uses.names):
             return
         parsed = {} if "argv" in uses.names or uses.reflects else dict(_parsed_options(reach))
-        (found.unclear if parsed else found.used)["sys.argv"] = self._slow_digest(ascii(sys.argv[1:]).encode())
+        (found.unclear if parsed else found.used)["sys.argv"] = self._slow_digest(ascii(self._arguments).encode())
         for phrase, options in parsed.items():
             is_passed = phrase.rpartition(".")[2] in uses.passed
             for name, value in vars(options).items():
@@ -156,10 +166,19 @@ class Survey:
                     found.used[f"{phrase}.{name}"] = self._slow_digest(Fingerprinter().of(value))
 
     def _add_variables(self, found: Dependencies, uses: Uses) -> None:
-        """An embedded cluster's workers have the script's environment. Those elsewhere may not."""
-        for name in sorted(uses.variables):
-            if not _PASSWORD.search(name) and (value := os.environ.get(name)) is not None:
-                found.unclear[f"the variable {name}"] = self._slow_digest(_URL_LOGIN.sub(b"", os.fsencode(value)))
+        """One that was not sent counts too, since an embedded cluster's workers have the script's environment."""
+        sent = self._assets.environment.variables
+        unsent = {name: os.fsencode(os.environ[name]) for name in sorted(uses.variables) if name in os.environ}
+        for name, value in (unsent | sent).items():
+            if value is not None and not _PASSWORD.search(name):
+                is_used = name in sent and not _TOKEN.search(name)
+                digest = self._slow_digest(_URL_LOGIN.sub(b"", value))
+                (found.used if is_used else found.unclear)[f"the variable {name}"] = digest
+
+    def _add_settings(self, found: Dependencies) -> None:
+        for name, value in self._settings.items():
+            if name not in _UNCOUNTED_SETTINGS:
+                (found.unclear if name in _MINOR_SETTINGS else found.used)[name] = Fingerprinter().of(value).hex()
 
     def _slow_digest(self, value: bytes) -> str:
         """For what may hold a secret: it is salted, slow to guess at, and too short to confirm a long one."""

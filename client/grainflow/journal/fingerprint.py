@@ -20,6 +20,7 @@ from typing import Any
 from grainflow.journal.uses import Reads, Uses, reads_of
 from grainflow_protocol import payloads
 from grainflow_protocol.broadcast import Broadcast
+from grainflow_protocol.reducers import loaders
 from grainflow_protocol.wire import limits
 
 _SCALARS = {int, float, complex, bool, str, bytes, type(None)}
@@ -156,6 +157,8 @@ class Fingerprinter:
             return b"global generator", (name,)
         if kind in _NAMED_TYPES:
             return b"named type", (kind, *(getattr(value, f"__{field}__", None) for field in _NAMED_TYPE_FIELDS))
+        if kind is types.FunctionType and value.__module__ == loaders.__name__:  # they travel by value, but are ours
+            return b"loader", (value.__name__,)
         if issubclass(kind, Broadcast):
             return self._of_broadcast(value), ()
         if issubclass(kind, enum.Enum):
