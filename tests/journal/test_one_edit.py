@@ -165,12 +165,11 @@ def check(cluster, project, seed):
             assert job.run(client, project, edited, checkpoint=project.journal) == answer
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_checkpoint_is_refused_whenever_the_answer_would_differ(client, project, seed):
-    check(client.cluster, project, seed)
+def test_a_checkpoint_is_refused_whenever_the_answer_would_differ(client, project):
+    check(client.cluster, project, seed=0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, int(os.environ.get("EDITED_JOBS", 24))))
+@pytest.mark.parametrize("seed", range(1, int(os.environ.get("EDITED_JOBS", 24))))
 def test_so_it_is_for_more_jobs(client, project, seed):
     check(client.cluster, project, seed)

@@ -45,7 +45,7 @@ def step(_=None):
     return edited.step()
 
 
-@pytest.mark.parametrize("was_sent", [False, True])
+@pytest.mark.parametrize("was_sent", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", EDITS)
 def test_a_job_warns_once_of_an_edit_that_the_script_has_not_loaded(fresh, save, caplog, kind, was_sent):
     save("old", EDITS[kind])
