@@ -165,3 +165,25 @@ def test_what_setup_does_to_globals_reaches_functions_that_travel_apart_from_it(
     """
     expected = str((10, "new", {"tables": [1]}, ["warm"], 1))
     assert run(lone_cluster, source) == [expected] * 4 + ["101 102 101 102 1 1", "2", "1 1"]
+
+
+@pytest.mark.parametrize("how", ["map", "executor"])
+def test_setup_shares_the_variables_of_the_function_around_it(alone, how):
+    gain, table = 1, {}
+
+    def remembering(function):
+        known = {}
+        return lambda item: known.setdefault(item, function(item))
+
+    double, negate = remembering(lambda x: 2 * x), remembering(lambda x: -x)
+
+    def load(_):
+        nonlocal gain
+        gain, table["offset"] = 10, double(1)
+
+    def apply(x):
+        return gain * x + table["offset"], negate(x)
+
+    with alone.executor(setup=load) as pool:
+        results = alone.map(apply, [1, 2], setup=load) if how == "map" else list(pool.map(apply, [1, 2]))
+    assert results == [(12, -1), (22, -2)]

@@ -21,6 +21,7 @@ class JobScript:
     def __init__(self, module: ScriptModule) -> None:
         self.module = module
         self.names: dict[str, Any] = {}  # the classes and functions that came with its function
+        self._functions: list[FunctionType] = []  # these too, whatever their names
         self._is_loading = False
         self._setup_globals: SetupGlobals | None = None
 
@@ -34,7 +35,7 @@ class JobScript:
     def run_setup(self, setup: Callable[[Any], Any], device: Any) -> Any:
         setup_globals = SetupGlobals(setup)
         state = setup(device)
-        setup_globals.find_changes()
+        setup_globals.find_changes(self._functions)
         self._setup_globals = setup_globals
         return state
 
@@ -44,6 +45,8 @@ class JobScript:
             self.module.__note__(code)
             if self._is_loading:
                 self.names[code.__qualname__] = code
+        if self._is_loading and type(code) is FunctionType:
+            self._functions.append(code)
         # A broadcast value serves later jobs too, so it must hold nothing of this one.
         if self._setup_globals is not None and type(code) is FunctionType and not broadcast.is_loading.get():
             self._setup_globals.give_to(code)

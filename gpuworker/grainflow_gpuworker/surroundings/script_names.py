@@ -49,9 +49,10 @@ class ScriptModule(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
+            may_be_argument = type(self.__latest.get(name)) is FunctionType
             # A pool pickles on a thread of its own, while the grain waits on the main thread.
             for frame in sys._getframe(1), sys._current_frames().get(threading.main_thread().ident or 0):
-                for found in _known_as(name, frame):
+                for found in _known_as(name, frame, may_be_argument):
                     return found
             for names in self.__program_names(), self.__latest:
                 if (found := names.get(name)) is not None:
@@ -67,12 +68,13 @@ class ScriptModule(ModuleType):
         self.__latest[code.__qualname__] = code
 
 
-def _known_as(name: str, frame: FrameType | None) -> Iterator[Any]:
+def _known_as(name: str, frame: FrameType | None, may_be_argument: bool) -> Iterator[Any]:
     """What the script's running functions have under this name, or have been given, from the innermost outwards."""
     while frame is not None:
         scope = frame.f_globals
         if scope.get("__name__") == MAIN and "__spec__" not in scope:
-            for each in list(frame.f_locals.values()):
+            # Before Python 3.13, looking at a frame's variables keeps their values alive until it returns.
+            for each in list(frame.f_locals.values()) if may_be_argument else ():
                 if type(each) is FunctionType and (each.__module__, each.__qualname__) == (MAIN, name):
                     yield each
             if name in scope:
