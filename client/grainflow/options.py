@@ -97,6 +97,8 @@ def checked(options: Options) -> Options:
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_CHECKS)}"
             if "chunk" in name or "batch" in name:
                 hint = "batches size themselves; to give fn a list of items, pass vectorize"
+            elif name in ("variables", "env", "environment"):
+                hint = "environment variables belong to the client, as in gf.Client(variables=['NAME'])"
             raise TypeError(f"unknown option {name!r}: {hint}")
         if value is not None:
             given[name] = _CHECKS[name](name, value)

@@ -9,6 +9,7 @@ import enum
 import functools
 import io
 import marshal
+import os
 import pickle
 import pkgutil
 import sys
@@ -110,6 +111,9 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             self._referenced += referenced_by(value.parts)
         elif self._definitions is not None and kind.__module__ in _RANDOM_MODULES and kind.__name__ in _GENERATORS:
             warnings.warn(_COPIED_GENERATOR, RuntimeWarning, stacklevel=1)
+        elif kind is os._Environ and (value is os.environ or value is vars(os).get("environb")):
+            # After `from os import environ`, a copy would carry all the script's secrets with the function.
+            return getattr, (os, "environ" if value is os.environ else "environb")
         elif isinstance(value, Referenced):
             self._referenced.append(value)
         elif not standard.KINDS.isdisjoint(kind.__mro__):

@@ -44,6 +44,18 @@ def test_a_dict_reaches_imports_setup_children_and_the_clock(lone_cluster, write
     assert lone_cluster.client().map(lambda _: time.tzname[0], [0]) != ["XYZ"]
 
 
+def test_a_captured_environ_is_the_worker_s_own_and_can_be_returned(alone, monkeypatch):
+    monkeypatch.setenv("UNNAMED", SECRET)
+    environ, get = os.environ, os.environ.get
+    [(found, theirs)] = alone.map(lambda name: ((environ.get(name), get(name)), environ), ["UNNAMED"])
+    assert found == (None, None) and "ONLY_THERE" in theirs and "ONLY_THERE" not in os.environ
+
+
+def test_a_call_says_where_variables_belong(alone):
+    with pytest.raises(TypeError, match=r"gf\.Client\(variables="):
+        alone.map(abs, [0], variables=["NAME"])
+
+
 def test_the_async_client_sends_them_too(lone_cluster):
     async def main():
         async with gf.AsyncClient(lone_cluster.address, token=TOKEN, variables={"GAIN": "5"}) as client:

@@ -64,7 +64,9 @@ def _watch_environ(note: Callable[[str, FrameType | None], None]) -> None:
     """Change the class of `os.environ`, since modules may already hold the object."""
     listed: dict[str, str] = {}
 
-    class Environ(type(os.environ)):  # type: ignore[misc]
+    usual = type(os.environ)
+
+    class Environ(usual):  # type: ignore[misc, valid-type]
         def __getitem__(self, name: str) -> Any:
             # A copy of the whole environment asks for the very strings that it was given, and is no read of each.
             if type(name) is str and listed.get(name) is not name:
@@ -76,5 +78,7 @@ def _watch_environ(note: Callable[[str, FrameType | None], None]) -> None:
             listed.update(zip(names, names, strict=True))
             return iter(names)
 
-    Environ.__name__ = Environ.__qualname__ = type(os.environ).__name__
+        def __reduce__(self) -> tuple[Any, ...]:
+            return object.__new__, (usual,), vars(self)  # a copy is not watched, and needs nothing of the worker
+
     os.environ.__class__ = Environ
