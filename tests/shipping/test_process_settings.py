@@ -91,6 +91,18 @@ def test_warning_filters_hold_without_importing_their_categories(alone, write):
     assert (type(results[0]), results[1]) == (Derived, False)
 
 
+def test_new_filters_alone_do_not_run_an_executor_s_setup_again(alone):
+    def state():
+        return gf.device().state
+
+    with alone.executor(setup=lambda _: os.urandom(8)) as pool, warnings.catch_warnings():
+        first = pool.submit(state).result()
+        warnings.simplefilter("ignore", BytesWarning)
+        assert pool.submit(state).result() == first
+        with np.errstate(all="raise"):
+            assert pool.submit(state).result() != first
+
+
 @pytest.mark.parametrize("how", ["map", "executor"])
 def test_modules_are_imported_as_before_the_script_s_settings(alone, write, how):
     write("first.py", "import decimal, warnings\ndecimal.getcontext().prec = 3\nwarnings.warn('old', FutureWarning)")

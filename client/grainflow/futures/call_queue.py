@@ -64,11 +64,13 @@ class CallQueue:
     def __init__(self, session: Session, options: Options, most_calls: int | None) -> None:
         self.packer = packing.Packer()
         self.versions = KeptVersions()
-        self.settings = b""  # the script's, when it last submitted a call to an idle queue
+        self._settings = b""  # the script's, when it last submitted a call to an idle queue
         self.is_shut = False
         self._session = session  # keeps an embedded cluster alive for as long as there are calls
         self._connection = session.connection
         self._options = options
+        # A new job would run `setup` again, and start the random streams afresh.
+        self._keeps_job = "setup" in options or "seed" in options
         self._window = Window(most_calls)
         self._lock = threading.Lock()
         self._waiting: deque[Call] = deque()
@@ -90,7 +92,7 @@ class CallQueue:
     def put(self, call: Call) -> None:
         # Some settings belong to a thread, so they are read on the script's. A callback runs on this queue's own.
         if self._is_idle() and threading.current_thread() is not self._thread:
-            self.settings = script_settings.pack()
+            self._settings = script_settings.pack()
         with self._lock:
             self.check_open()
             if self._thread is None:
@@ -156,7 +158,7 @@ class CallQueue:
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + (self._job_count << 64)  # a later job must not repeat the first one's draws
         self._job_count += 1
-        return prepare_stream(options, self.settings)._replace(items=_Feed(self._take_blocks))
+        return prepare_stream(options, self._settings)._replace(items=_Feed(self._take_blocks))
 
     def _serve(self, stream: _Stream) -> None:
         busy_s = time.monotonic()
@@ -174,8 +176,7 @@ class CallQueue:
                 self._rest()
                 if self.is_shut or not threading.main_thread().is_alive():
                     return
-                # A new job would run `setup` again, and start the random streams afresh.
-                if time.monotonic() - busy_s > _LINGER_S and not {"setup", "seed"} & self._options.keys():
+                if time.monotonic() - busy_s > _LINGER_S and not self._keeps_job:
                     return
             with self._connection as connection:
                 connection.wait(lambda: self._is_ready(stream), TICK_S)
@@ -201,6 +202,10 @@ class CallQueue:
         if self._census is not None and self._census.advance():
             self._window.lanes = count_lanes(self._census.status.workers, self._options)
             self._census, self._counted_s = None, time.monotonic()
+
+    def has_new_settings(self, of_job: bytes) -> bool:
+        # Libraries add warning filters as they are imported, which is no reason to load a model again.
+        return script_settings.differ(of_job, self._settings, but_for_filters=self._keeps_job)
 
     def has_call_to_send(self) -> bool:
         try:
@@ -287,7 +292,7 @@ class _Stream(StreamCall):
 
     def __init__(self, queue: CallQueue, submission: Submission) -> None:
         self.is_outdated = False
-        self._queue = queue
+        self._has_new_settings = queue.has_new_settings
         self._has_items = queue.has_call_to_send
         self._versions = queue.versions
         assets = queue._connection.asset_store.for_job(queue.versions)
@@ -302,7 +307,7 @@ class _Stream(StreamCall):
         if self.is_outdated or not self._has_items():
             return
         self.is_outdated = self._is_drained() and (
-            self.ledger.spec.settings != self._queue.settings or self._has_old_files()
+            self._has_new_settings(self.ledger.spec.settings) or self._has_old_files()
         )
         if not self.is_outdated:
             super()._read(most)

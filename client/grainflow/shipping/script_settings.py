@@ -25,6 +25,14 @@ def pack() -> bytes:
     return last[1]
 
 
+def differ(one: bytes, other: bytes, *, but_for_filters: bool) -> bool:
+    """Compare two results of `pack`."""
+    if one == other or not but_for_filters:
+        return one != other
+    ignored = {settings.WARNING_FILTERS.name: None}
+    return bool(msgspec.msgpack.decode(one) | ignored != msgspec.msgpack.decode(other) | ignored)
+
+
 def _pickled(name: str, value: Any) -> list[bytes]:
     try:
         portable = warning_filters.portable(value) if name == settings.WARNING_FILTERS.name else value

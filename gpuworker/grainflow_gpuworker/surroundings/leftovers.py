@@ -39,7 +39,7 @@ def set_variables(values: dict[bytes, bytes | None]) -> None:
 
 def _set_path(_: Any, wanted: list[str]) -> None:
     # A library that has added a folder of its own stays imported, and may need it later.
-    sys.path = wanted + [entry for entry in sys.path if entry not in wanted and "-packages" in str(entry)]
+    sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted and "-packages" in str(entry)]
 
 
 def _get_umask(_: Any) -> int:
