@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,20 @@ def test_an_output_deep_in_a_large_upload_is_noticed(alone, write, caplog):
     alone.upload("data")
     alone.map(lambda path: Path(path).touch(), ["data/39/deep/output"])
     assert "(data/39/deep/output)" in caplog.text
+
+
+def test_the_worker_s_log_names_what_a_cancelled_job_wrote(lone_cluster, uploader, tmp_path):
+    def grain(_):
+        Path("partial.txt").touch()
+        (tmp_path / "begun").touch()
+        while not (tmp_path / "cancelled").exists():
+            time.sleep(0.005)
+
+    with uploader.job(grain, [0]) as job:
+        job.start()
+        eventually((tmp_path / "begun").exists)
+    (tmp_path / "cancelled").touch()
+    assert eventually(lambda: "beside its uploads (partial.txt)" in lone_cluster.worker.log.read_text())
 
 
 @pytest.mark.slow

@@ -308,7 +308,8 @@ class Worker:
         return is_busy
 
     def _on_freed(self, job: LoadedJob) -> None:
-        self._workspaces.free(job)
+        if warning := self._workspaces.free(job):
+            self._output.tell_host(warning)
         self._tidy_at_s = clock() + _TIDY_AFTER_S
 
     def _leave(self) -> None:

@@ -85,6 +85,11 @@ class Output:
             self._read_pipes()  # what a child has written comes first
             self._write(level, threading.get_ident(), text)
 
+    def tell_host(self, text: str) -> None:
+        """Write a line to the worker's own log, and not to the client of whichever job is running."""
+        if STDERR in self._pipes:
+            self._pipes[STDERR].log(text + "\n")
+
     def log(self, record: logging.LogRecord, text: str) -> None:
         with self._lock:
             self._read_pipes()

@@ -85,10 +85,15 @@ class Workspaces:
             self._places[job] = _Place(workspace, settings, script, environment.folder or self._home)
         return self._places[job]
 
-    def free(self, job: LoadedJob) -> None:
-        """Call once a closed job's last grain has ended."""
-        if (place := self._places.pop(job, None)) is not None and place.uploads is not None:
-            self._uploads.give_back(job.spec.environment, place.uploads, may_keep=not place.settings.client.has_left)
+    def free(self, job: LoadedJob) -> str:
+        """Call once a closed job's last grain has ended. Returns a warning about any files that nobody knows of."""
+        if (place := self._places.pop(job, None)) is None or place.uploads is None:
+            return ""
+        if not place.uploads.is_unchanged():
+            return place.uploads.clear()
+        if not place.settings.client.has_left:
+            self._uploads.give_back(job.spec.environment, place.uploads)
+        return ""
 
     def enter(self, job: LoadedJob) -> None:
         """Install the job's modules and settings, and go to its folder. Call it when no other job's code is running."""

@@ -45,6 +45,8 @@ class WorkingFolder:
         self._has_outputs = False
 
     def is_unchanged(self) -> bool:
+        if self._has_outputs:
+            return False
         entries = dict(_entries(self.path))
         return entries.keys() == self._names and not self._outputs(entries)
 
@@ -69,11 +71,11 @@ class WorkingFolder:
             with contextlib.suppress(OSError):
                 os.utime(path, ns=(self._mark_ns, self._mark_ns))
         if outputs := self._outputs(dict(_entries(self.path))):
-            self._keep(outputs)
+            log.warning("%s", self._keep(outputs))
         self._scan_at_s = max(self._scan_at_s, began_s - _SCAN_CREDIT_S) + (time.monotonic() - began_s) / _SCAN_SHARE
 
-    def _keep(self, outputs: list[str]) -> None:
-        """Move the folder out of the cache at once, so that the files outlast the worker however it ends."""
+    def _keep(self, outputs: list[str]) -> str:
+        """Move the folder out of the cache, so that the files outlast the worker however it ends. Returns a warning."""
         self._has_outputs = True
         try:
             os.chmod(self.path, 0o700)
@@ -83,25 +85,22 @@ class WorkingFolder:
         except OSError as error:
             fate = f"They cannot be kept there ({error})"
         listed = ", ".join(outputs[:_NAMED]) + ", ..." * (len(outputs) > _NAMED)
-        log.warning(
-            "grainflow: the job wrote files beside its uploads (%s), which neither the client nor the next job will "
-            "see. %s. Return the data or write to an absolute path, and for scratch files use tempfile",
-            *(listed, fate),
+        return (
+            f"grainflow: a job wrote files beside its uploads ({listed}), which neither its client nor the next job "
+            f"will see. {fate}. Return the data or write to an absolute path, and for scratch files use tempfile"
         )
 
-    def finish(self) -> bool:
-        """Call it when the job has ended. Leaves only what the job wrote, unless it returns that nothing changed."""
-        if not self._has_outputs and self.is_unchanged():
-            return True
+    def clear(self) -> str:
+        """Remove all but what the job wrote. Returns a warning about that, unless there has been one."""
         entries = dict(_entries(self.path))
-        if (outputs := self._outputs(entries)) and not self._has_outputs:
-            self._keep(outputs)
+        outputs = self._outputs(entries)
+        warning = self._keep(outputs) if outputs and not self._has_outputs else ""
         if not outputs:
             shutil.rmtree(os.path.realpath(self.path), ignore_errors=True)
         for name in sorted((self._names & entries.keys()) - set(outputs), reverse=True):
             with contextlib.suppress(OSError):  # a folder that has outputs in it stays
                 (os.unlink if name in self._uploads else os.rmdir)(entries[name].path)
-        return False
+        return warning
 
 
 class Uploads:
@@ -134,9 +133,9 @@ class Uploads:
                     return WorkingFolder(copy, self._cache)
             attempt += 1
 
-    def give_back(self, environment: JobEnvironment, folder: WorkingFolder, *, may_keep: bool) -> None:
-        if folder.finish() and may_keep:
-            self._spare[environment.client] = environment.uploads, folder
+    def give_back(self, environment: JobEnvironment, folder: WorkingFolder) -> None:
+        """Offer an unchanged folder to the client's next job."""
+        self._spare[environment.client] = environment.uploads, folder
 
     def forget(self, client: int | None) -> None:
         """Let go of the folder of a client that has gone, or with `None` of every client."""
