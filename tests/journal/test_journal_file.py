@@ -47,6 +47,19 @@ def test_the_lock_outlasts_whatever_the_script_does_with_the_file(client, path, 
     assert read_elsewhere(path) == ""
 
 
+def test_a_write_that_a_kill_left_half_done_is_undone(client, path, tmp_path):
+    client.map(abs, [-1], checkpoint=path)
+    whole, left = path.read_bytes(), tmp_path / "left"
+    with contextlib.closing(sqlite3.connect(path)) as sql:
+        sql.execute("PRAGMA cache_size = 1")  # so that the file changes before the commit
+        sql.execute("UPDATE pieces SET data = zeroblob(1000000)")
+        for suffix in "", "-journal":
+            shutil.copy(f"{path}{suffix}", f"{left}{suffix}")
+    assert left.read_bytes() != whole
+    assert client.map(abs, [-1], checkpoint=left) == [1]
+    assert left.read_bytes() == whole
+
+
 def test_a_journal_that_another_program_is_writing_is_in_use(client, path):
     client.map(abs, [1], checkpoint=path)
     with contextlib.closing(sqlite3.connect(path)) as sql:

@@ -81,7 +81,8 @@ class Database:
         with contextlib.ExitStack() as opened:
             if lock.IS_NEEDED:
                 opened.callback(lock.FileLock(path).close)
-            name = f"{Path(path).as_uri()}?nolock=1" if lock.IS_NEEDED else path
+            # With `nolock=1`, SQLite would take our lock for another writer's, and not undo a half-done write.
+            name = f"{Path(path).as_uri()}?vfs=unix-none" if lock.IS_NEEDED else path
             self._sql = sqlite3.connect(name, timeout=0, isolation_level=None, uri=lock.IS_NEEDED)
             opened.callback(self._sql.close)
             self._sql.text_factory = bytes.decode  # so that bad text raises an error of its own
