@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from grainflow.options import GangOptions, Options
     from grainflow.round import Round, WorkerTimes
     from grainflow_protocol.broadcast import Broadcast
+    from grainflow_protocol.files.inputs import File, files
+    from grainflow_protocol.files.outputs import output
     from grainflow_protocol.logs import JsonFormatter
     from grainflow_protocol.needs import Needs
     from grainflow_protocol.records import JobRecord, WorkerRecord
@@ -52,6 +54,7 @@ _LOADED_ON_USE = {
     "Broadcast": "grainflow_protocol.broadcast",
     "Client": "grainflow.client",
     "Executor": "grainflow.futures.executor",
+    "File": "grainflow_protocol.files.inputs",
     "Flow": "grainflow.flow",
     "GangOptions": "grainflow.options",
     "Job": "grainflow.job",
@@ -64,6 +67,8 @@ _LOADED_ON_USE = {
     "RoundHandle": "grainflow.job",
     "WorkerRecord": "grainflow_protocol.records",
     "WorkerTimes": "grainflow.round",
+    "files": "grainflow_protocol.files.inputs",
+    "output": "grainflow_protocol.files.outputs",
     "partial": "grainflow.engine.partial",
 }
 
@@ -89,6 +94,7 @@ __all__ = [
     "DeviceError",
     "DeviceFull",
     "Executor",
+    "File",
     "Flow",
     "GangOptions",
     "Grain",
@@ -114,6 +120,8 @@ __all__ = [
     "__version__",
     "add",
     "device",
+    "files",
+    "output",
     "partial",
     "rng",
     "seed",

@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     speculate: bool
     checkpoint: str | os.PathLike[str] | None
     mended: bool
+    key: Callable[[Any], str] | None
+    outputs: str | os.PathLike[str] | None
     vectorize: int | None
     needs: Needs | None
     weight: float | None
@@ -51,6 +53,7 @@ class GangOptions(TypedDict, total=False):
     timeout: float | None
     wait: float | None
     needs: Needs | None
+    outputs: str | os.PathLike[str] | None
     route: Route | None
     oversubscribe: bool
 
@@ -60,7 +63,7 @@ _NOT_FOR_GANGS = {
     for names, reason in (
         ("errors max_errors", "the first rank that fails ends them all"),
         ("retries speculate", "a rank cannot run again without the others, so call gang again instead"),
-        ("checkpoint mended", "its ranks finish together, so there is no part to keep"),
+        ("checkpoint mended key", "its ranks finish together, so there is no part to keep"),
         ("weight limit exclusive", "it always has its devices to itself"),
         ("lanes vectorize reproducible", "each rank is one call, on one lane"),
     )
@@ -165,8 +168,15 @@ def _text(name: str, value: Any) -> str:
 
 def _path(name: str, value: Any) -> str:
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
-        raise TypeError(f"{name} must be a file's path, not {value!r}")
+        raise TypeError(f"{name} must be a path, not {value!r}")
     return os.path.expanduser(os.fsdecode(value))
+
+
+def _folder(name: str, value: Any) -> str:
+    path = os.path.abspath(_path(name, value))
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise NotADirectoryError(f"{name} must be a folder, and {path!r} is a file")
+    return path
 
 
 def switch(name: str, value: Any) -> bool:
@@ -226,6 +236,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "speculate": switch,
     "checkpoint": _path,
     "mended": switch,
+    "key": lambda name, value: _called_with(name, value, "item"),
+    "outputs": _folder,
     "vectorize": _whole(1),
     "needs": _needs,
     "weight": _between(limits.LEAST_WEIGHT, limits.MOST_WEIGHT, "a job's claim on time beside the usual 1"),

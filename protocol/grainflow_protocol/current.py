@@ -24,6 +24,7 @@ class Running:
     """The grain that one lane is running. `identify` is called on demand, so grains that never draw pay nothing."""
 
     def __init__(self, identify: Callable[[], Identity]) -> None:
+        self.runner: Any = None  # the worker's, on a lane
         self.follow(identify)
 
     def follow(self, identify: Callable[[], Identity]) -> None:
@@ -46,6 +47,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 _device: Device | None = None
 _lanes: list[Running] = []
+worker_files: Callable[[], Any] = lambda: None  # a worker sets this, to give its `FileService`  # noqa: E731
 
 
 def install(worker_device: Device) -> None:
@@ -58,6 +60,14 @@ def enter_lane() -> Running:
     _thread.running = running = Running(lambda: _IDLE)
     _lanes.append(running)
     return running
+
+
+def runner() -> Any:
+    """What runs the calling thread's grain, or `None` if that cannot be told."""
+    try:
+        return _running().runner
+    except GrainflowError:
+        return None
 
 
 def is_worker() -> bool:

@@ -39,6 +39,10 @@ class Access(enum.Enum):
 class Referenced:
     """An object that is pickled as a reference. Every payload that mentions it keeps it alive."""
 
+    def reduce_for_link(self) -> Any:
+        """How grainflow pickles it, where that differs from the standard way."""
+        return NotImplemented
+
 
 class Unloadable(NamedTuple):
     """Stands in a list of items or results for one that could not be loaded. `partial_loads` makes these."""
@@ -116,6 +120,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (os, "environ" if value is os.environ else "environb")
         elif isinstance(value, Referenced):
             self._referenced.append(value)
+            return value.reduce_for_link()
         elif not standard.KINDS.isdisjoint(kind.__mro__):
             return standard.reduce(value)
         elif kind.__module__ in tables.MODULES:

@@ -144,7 +144,7 @@ class Scheduler:
         elif isinstance(peer, Supervisor) and isinstance(message, m.Readings):
             self._membership.note_readings(peer, message, now_s)
         elif isinstance(peer, Fetcher) and isinstance(message, m.Want):
-            self.assets.want(peer, self.cluster.jobs.get(message.job), message, now_s)
+            self.assets.want(peer, self.cluster.jobs.get(message.job), message, payload, now_s)
         elif peer is None and isinstance(message, m.Hello):
             self._membership.admit(connection, message, now_s)
         else:

@@ -174,6 +174,8 @@ class RoundCall(Call):
         self._take_all()
         if is_over and self.error is None:
             self.error = self._error()
+            if not self.ledger.rounds:
+                self.loader.discard_drafts()
         if is_over and checkpoint is not None and not self.is_lazy:
             self._close_checkpoint()
         self._show_progress(is_over)
@@ -243,6 +245,8 @@ class RoundCall(Call):
             with self.connection as connection:
                 self.ledger.fail(self.round, Cancelled("the round was cancelled"), time.monotonic())
                 connection.pump.announce()
+        if self.ledger.is_closed:
+            self.loader.discard_drafts()
         self._close_checkpoint()
 
     def spoil(self, error: BaseException) -> None:

@@ -25,7 +25,7 @@ _COMEBACK_S = 3.0  # a worker that is being restarted keeps its name
 class EverywhereCall(Call):
     def __init__(self, connection: Connection, function: Callable[[], Any], options: Options) -> None:
         super().__init__(connection)
-        for name in ("checkpoint", "vectorize", "speculate"):
+        for name in ("checkpoint", "key", "vectorize", "speculate"):
             if options.get(name):
                 raise TypeError(f"on_each_worker has no option {name!r}, as it makes one call on each worker")
         self._function = WithoutItem(checks.function("fn", function))

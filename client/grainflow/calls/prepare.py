@@ -13,7 +13,7 @@ from grainflow.engine.loader import Submission
 from grainflow.ledger.requests import Block
 from grainflow.options import Options
 from grainflow.shipping import items as sources
-from grainflow.shipping import pickling, script_settings
+from grainflow.shipping import keys, pickling, script_settings
 from grainflow_protocol import current, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError
@@ -36,6 +36,8 @@ def prepare(
 ) -> Submission:
     """`fields` are those of the job's spec that no option sets. A checkpoint is untouched unless the call is sound."""
     call = _Call(kind, function, reduce, given, is_async, fields)
+    if (key := call.options.get("key")) is not None:
+        items, call.keys = keys.read(items, key)
     if (path := call.options.get("checkpoint")) is None:
         return call.submission(call.wrap(items), call.seed or os.urandom(8))
 
@@ -76,13 +78,21 @@ class _Call:
         if options.get("mended") and "checkpoint" not in options:
             raise ValueError("mended lets a changed function go on from its checkpoint, and none is given")
         self.kind, self.function, self.reduce, self.is_async, self.fields = kind, function, reduce, is_async, fields
+        self.keys: list[str] | None = None
         self.seed = _seed_bytes(options.get("seed"))
 
     def wrap(self, items: Any) -> sources.Items:
         group = self.options.get("vectorize") or 1
+        notes = sources.NO_NOTES
+        if self.keys is not None or hasattr(type(self.function), "input_files"):
+            notes = sources.Annotator(keys.numbers(self.keys or []), getattr(self.function, "input_files", None))
+            items = list(items) if self.keys is not None and type(items) is range else items
         if self.kind == "rounds":
-            return sources.for_rounds(items, group)
-        return sources.for_one_pass(items, group, outlives_call=self.kind == "stream" or self.is_async)
+            source = sources.for_rounds(items, group, notes)
+        else:
+            source = sources.for_one_pass(items, group, outlives_call=self.kind == "stream" or self.is_async)
+        source.notes = notes
+        return source
 
     def submission(self, items: sources.Items, seed: bytes) -> Submission:
         kind, function, reduce, options = self.kind, self.function, self.reduce, self.options
@@ -171,6 +181,8 @@ def _state_of(function: Any, kind: Kind, options: Options) -> State:
         raise TypeError(f"{function.__name__} is a Grain class, so run it with client.job(...).run()")
     if options.get("vectorize"):
         raise ValueError("vectorize gives a function a list of items, so it cannot be used with a Grain class")
+    if options.get("key"):
+        raise ValueError("key names the items of a function, so it cannot be used with a Grain class")
     if options.get("speculate"):
         raise ValueError("speculate runs a grain on two workers, so it cannot be used with a Grain class")
     try:

@@ -6,11 +6,13 @@ A caller that is waiting for the job serves its requests, which costs no wake-up
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from grainflow.engine.connection import Connection
@@ -25,10 +27,11 @@ from grainflow_protocol.tree import Reduce
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.dialer import new_id
 from grainflow_protocol.wire.link import Payload, payload_bytes
-from grainflow_protocol.wire.messages import JobSpec
+from grainflow_protocol.wire.messages import FILES_KEY, Asset, JobSpec, Want
 
 if TYPE_CHECKING:
     from grainflow.journal.checkpoint import Checkpoint
+    from grainflow.shipping.outputs import OutputFolder
 
 Answer = Callable[[float], object]  # to be called with the lock, and given the time
 
@@ -68,6 +71,7 @@ class Loader:
         if self.items.is_iterator:
             self.ledger.keep_items(submission.unfinished_blocks, self.items.count)
         self.ledger.on_request = self._ensure_served
+        self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
         self._callers: set[int] = set()  # the threads that are waiting for this job
         self._serving = threading.Lock()
 
@@ -136,6 +140,8 @@ class Loader:
                 match request:
                     case ReadItems(pull):
                         return functools.partial(ledger.send_items, request, self._blocks(pull.start, pull.stop))
+                    case ReadAsset(want, payload) if want.key.startswith(FILES_KEY):
+                        return functools.partial(ledger.send_asset, request, *self._about_files(want, payload))
                     case ReadAsset(want):
                         return functools.partial(ledger.send_asset, request, *self.assets.answer(want))
                     case ReadSaved(round, with_snapshot):
@@ -143,6 +149,34 @@ class Loader:
         except Exception as error:
             return functools.partial(ledger.refuse, request, _failure(error))
         return _no_answer
+
+    @functools.cached_property
+    def outputs(self) -> OutputFolder:
+        from grainflow.shipping.outputs import OutputFolder
+
+        is_durable, spec = self.checkpoint is not None, self.ledger.spec
+        return OutputFolder(self._outputs_path, is_durable=is_durable, first_try_wins=spec.speculate)
+
+    def discard_drafts(self) -> None:
+        """Remove the parts of outputs that will never be whole. Call without the lock, once a round is over."""
+        if "outputs" in self.__dict__:
+            with self._serving:
+                self.outputs.discard_drafts()
+
+    def _about_files(self, want: Want, payload: Payload) -> tuple[Asset, Payload]:
+        from grainflow.shipping import inputs
+        from grainflow_protocol.files import transfers
+
+        if not payload:
+            return Asset(want.job, want.key, refusal="the broker is too old to pass files on: upgrade it"), ()
+        match request := msgspec.msgpack.decode(payload[0], type=transfers.Request):
+            case transfers.Read():
+                return Asset(want.job, want.key), inputs.read(request)
+            case transfers.Describe():
+                answer: object = inputs.describe(request)
+            case _:
+                answer = self.outputs.deliver(request, payload[1:])
+        return Asset(want.job, want.key), [msgspec.msgpack.encode(answer)]
 
     def _blocks(self, index: int, stop: int) -> list[Block]:
         blocks, size = [], 0
@@ -157,6 +191,13 @@ class Loader:
         snapshot = self.checkpoint.snapshot() if with_snapshot else None
         saved = self.checkpoint.recall(round.spec, round.arguments_digest, lazily=spec.paced and not spec.reduces)
         return functools.partial(self.ledger.restore, round, snapshot, *saved)
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed, which matters only to a job with outputs
+        return "."
 
 
 def _no_answer(now_s: float) -> None:

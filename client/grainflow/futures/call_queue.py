@@ -32,6 +32,7 @@ from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.records import WorkerRecord
 from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import MODULE_KEY, Want
 
 _LINGER_S = 1.0
@@ -43,8 +44,8 @@ class Call(NamedTuple):
     name: str
     item: packing.Item
     size: int
-    broadcasts: list[Any]
-    """Those that it mentions, which must live until the workers have fetched them."""
+    referenced: list[Any]
+    """The files and broadcast values that it mentions, which must live until the workers have fetched them."""
 
 
 def count_lanes(workers: list[WorkerRecord], options: Options) -> int:
@@ -219,11 +220,19 @@ class CallQueue:
         while len(blocks) * limits.BLOCK_BYTES < limits.PULL_BYTES:
             items, size = self._take_items(start, stop)
             if items:
-                blocks.append((start, start + len(items), payloads.dump(items)))
+                blocks.append((start, start + len(items), self._dump(start, items)))
                 start += len(items)
             if not limits.BLOCK_BYTES <= size < limits.PULL_BYTES:
                 break
         return blocks
+
+    def _dump(self, start: int, items: list[packing.Item]) -> Payload:
+        mentioned = [self._out[index].referenced for index in range(start, start + len(items))]
+        if not any(mentioned):
+            return payloads.dump(items)
+        from grainflow.shipping import inputs
+
+        return inputs.with_notes(payloads.dump(items), mentioned, [])
 
     def _take_items(self, index: int, stop: int) -> tuple[list[packing.Item], int]:
         items: list[packing.Item] = []

@@ -24,6 +24,7 @@ _REFUSED = {
     "max_errors": "each future holds its own exception",
     "vectorize": "each call has its own function",
     "checkpoint": "it has no fixed list of items",
+    "key": "it has no fixed list of items",
     "max_workers": "it uses every worker of the cluster",
 }
 

@@ -195,7 +195,7 @@ class Ledger:
         elif type(message) is m.Printed:
             self.output.append(message)
         elif type(message) is m.Want:
-            self._request(ReadAsset(message, self._epoch))
+            self._request(ReadAsset(message, payload, self._epoch))
         elif type(message) is m.Revoked:
             self.is_revoked = True
             self.close(self.closed_error(), now_s)

@@ -22,6 +22,7 @@ class ReadAsset(NamedTuple):
     """Answered by `Ledger.send_asset`."""
 
     want: Want
+    payload: Payload
     epoch: int
 
 

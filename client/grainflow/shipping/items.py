@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import operator
 import sys
 import time
-from collections.abc import Iterable, MutableSequence
-from typing import Any
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from typing import Any, NamedTuple
 
 from grainflow.shipping.pickling import cannot_send, first_culprit
 from grainflow_protocol import payloads, values
 from grainflow_protocol.errors import GrainflowError, LimitExceeded
 from grainflow_protocol.payloads import Access
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.link import Payload, payload_bytes
+from grainflow_protocol.wire.link import Buffer, Payload, payload_bytes
 from grainflow_protocol.wire.spans import Blocks
 
 Block = tuple[int, int, Payload]
@@ -28,6 +29,35 @@ _TABLE_HINTS = {
     "pyarrow": "table.to_pylist() for rows, table.to_batches(1000) or a list of slices for pieces, or table.columns",
     "polars": "frame.iter_rows(named=True) for rows, frame.iter_slices(1000) for pieces, or frame.get_columns()",
 }
+
+
+class Annotator(NamedTuple):
+    """Tells a worker, beside each block, of its items' files and keys."""
+
+    keys: Sequence[int] = ()  # of all the job's items
+    files_for: Callable[[Any, int], list[Any]] | None = None  # those that the function reads, given an item and index
+
+    def add_to(self, block: list[Buffer], start: int, items: Any) -> list[Buffer]:
+        if not (self.keys or self.files_for or payloads.referenced_by(block)):
+            return block
+        from grainflow.shipping import inputs
+
+        has_files = bool(inputs.paths_in(payloads.referenced_by(block)))
+        files = [_mentioned_by(item) if has_files else [] for item in items]
+        for index, item in enumerate(items if self.files_for else (), start):
+            with contextlib.suppress(Exception):  # the grain meets the same error, and fails alone
+                thawed = payloads.load(item.parts) if type(item) is payloads.Frozen else item
+                files[index - start] = files[index - start] + self.files_for(thawed, index)  # type: ignore[misc]
+        return inputs.with_notes(block, files, list(self.keys[start : start + len(items)]))
+
+
+def _mentioned_by(item: Any) -> list[Any]:
+    if isinstance(item, payloads.Referenced):
+        return [item]
+    return payloads.referenced_by(item.parts if type(item) is payloads.Frozen else payloads.dump(item))
+
+
+NO_NOTES = Annotator()
 
 
 class Items:
@@ -43,6 +73,7 @@ class Items:
         self.total = total
         self.expected = total
         self.indices = indices
+        self.notes = NO_NOTES
 
     def block_at(self, index: int) -> Block | None:
         return None
@@ -100,7 +131,7 @@ class SequenceItems(Items):
     def _dump(self, start: int, stop: int) -> Payload:
         items = self._slice(start, stop)
         try:
-            return payloads.dump(items, self._access)
+            return self.notes.add_to(payloads.dump(items, self._access), start, items)
         except LimitExceeded as error:
             if stop - start <= self._group:
                 raise cannot_send(f"item {start}", error) from error
@@ -129,7 +160,7 @@ class IteratorItems(Items):
         while not has_ended and most > 0 and size < limits.PULL_BYTES:
             items, has_ended = self._read_block(start, most, until_s)
             if items:
-                blocks.append((start, start + len(items), payloads.dump(items)))
+                blocks.append((start, start + len(items), self.notes.add_to(payloads.dump(items), start, items)))
                 start, most, size = start + len(items), most - len(items), size + payload_bytes(blocks[-1][2])
             if time.perf_counter() > until_s:
                 break
@@ -221,7 +252,7 @@ def for_one_pass(items: Any, group: int = 1, *, outlives_call: bool) -> Items:
     return IteratorItems(items, group)
 
 
-def for_rounds(items: Any, group: int = 1) -> Items:
+def for_rounds(items: Any, group: int = 1, notes: Annotator = NO_NOTES) -> Items:
     check_iterable(items)
     if type(items) is range:
         return _range_items(items)
@@ -235,6 +266,7 @@ def for_rounds(items: Any, group: int = 1) -> Items:
     is_listed = type(items) in (list, tuple)
     listed = items if is_listed else [_kept(index, item) for index, item in enumerate(items)]
     sequence = SequenceItems(listed, Access.READ_ONLY, group)
+    sequence.notes = notes
     sequence.snapshot()
     return sequence
 

@@ -16,7 +16,9 @@ import weakref
 from collections.abc import Callable
 
 _PREFIX = "grainflow-cache-"
-_ENTRY = re.compile(r"[0-9a-f]{64}")
+_ENTRY = re.compile(r"[0-9a-f]{64}(\.file|\.program)?")  # a folder, or one file
+_MANY_ENTRIES = 100
+_TRIMMED_TO = 0.9
 
 
 def new_path() -> str:
@@ -65,6 +67,7 @@ class Cache:
         self.limit_bytes = limit_bytes
         self.parent = os.path.dirname(path)
         self._path = path
+        self._total = os.path.join(path, "total")
         self._root: FolderLock | None = None
 
     def _made(self, path: str, mode: int = fcntl.LOCK_SH) -> FolderLock:
@@ -74,13 +77,28 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):
                 return FolderLock(path, mode)
 
-    def get(self, digest: str, fill: Callable[[str], None]) -> FolderLock:
-        """Lock and return the entry's folder. If it is missing, one worker of the host calls `fill` to write it."""
-        if not _ENTRY.fullmatch(digest):
-            raise ValueError(f"{digest!r} is not a digest")
+    def path_of(self, name: str) -> str:
+        """Of an entry, whether or not it exists."""
+        if not _ENTRY.fullmatch(name):
+            raise ValueError(f"{name!r} is not a digest")
+        self._open()
+        return os.path.join(self._path, name)
+
+    def _open(self) -> None:
         if self._root is None or not os.path.isdir(self._path):  # a temp-file cleaner may have removed it
             self._root = self._made(self._path)
-        path = os.path.join(self._path, digest)
+
+    def new_scratch(self) -> FolderLock:
+        """A folder for one worker's own use, which does not count against the limit. Those of dead workers go."""
+        self._open()
+        with contextlib.closing(self._made(top := os.path.join(self._path, "scratch"), fcntl.LOCK_EX)):
+            for name in os.listdir(top):
+                _remove_unless_held(os.path.join(top, name))
+            return self._made(os.path.join(top, os.urandom(4).hex()))
+
+    def get(self, digest: str, fill: Callable[[str], None]) -> FolderLock:
+        """Lock and return the entry's folder. If it is missing, one worker of the host calls `fill` to write it."""
+        path = self.path_of(digest)
         with contextlib.closing(self._made(turn := f"{path}.turn", fcntl.LOCK_EX)):
             try:
                 with contextlib.suppress(FileNotFoundError):
@@ -94,25 +112,43 @@ class Cache:
                 lock.path = path
             finally:
                 remove(turn)
-        self._trim()
+        self.note_added(_size(path))
         return lock
 
-    def _trim(self) -> None:
+    def note_added(self, size: int) -> None:
+        """Keep a running total, so that the entries are listed only once they may be past the limit."""
+        with contextlib.suppress(OSError), open(os.open(self._total, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                total = int.from_bytes(file.read(8)) + size
+                total = self.trim(self.limit_bytes) if total > self.limit_bytes else total
+                os.pwrite(file.fileno(), total.to_bytes(8), 0)
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child that a grain has forked may hold the descriptor too
+
+    def trim(self, most_bytes: int) -> int:
+        """Drop the least recently used entries that are not in use. Returns the size of what is left."""
         entries = []
         for name in filter(_ENTRY.fullmatch, os.listdir(self._path)):
             path = os.path.join(self._path, name)
             with contextlib.suppress(OSError):
-                entries.append((os.stat(path).st_mtime_ns, path, _size(path)))
-        excess = sum(size for _, _, size in entries) - self.limit_bytes
-        if excess <= 0:
-            return
+                status = os.stat(path)
+                entries.append((status.st_ctime_ns, path, status.st_size + 4096 if "." in name else _size(path)))
+        total = sum(size for _, _, size in entries)
+        if len(entries) > _MANY_ENTRIES and total > most_bytes * _TRIMMED_TO:
+            most_bytes = int(most_bytes * _TRIMMED_TO)  # listing so many is slow, so it must be rare
         for _, path, size in sorted(entries):
-            if excess > 0 and self._evict(path):
-                excess -= size
+            if total > most_bytes and self._evict(path):
+                total -= size
+        return total
 
     def _evict(self, path: str) -> bool:
-        """Remove an entry unless it is locked. It is renamed first, so that a crash here leaves no partial entry."""
+        """Remove an entry unless it is in use. A folder is renamed first, so that a crash leaves no partial entry."""
         try:
+            if os.path.isfile(path):
+                if is_unused := os.stat(path).st_nlink == 1:
+                    os.unlink(path)
+                return is_unused
             with contextlib.closing(FolderLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)):
                 os.rename(path, doomed := f"{path}.{os.urandom(4).hex()}")
         except OSError:

@@ -78,7 +78,7 @@ class GroupCaller:
 
     def _identify(self) -> Identity:
         self._has_drawn = True
-        return self._job.seed, self._slice.round, self._part[0]
+        return self._slice.identify(self._part[0])
 
     def _warn_if_partial(self, part: Span) -> None:
         spec = self._job.spec

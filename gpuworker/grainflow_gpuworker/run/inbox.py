@@ -9,6 +9,8 @@ from grainflow_gpuworker.run import stages
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Packed
 from grainflow_gpuworker.run.reporting import Reporter
+from grainflow_protocol import current
+from grainflow_protocol.files import notes
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 
@@ -46,7 +48,12 @@ class Inbox:
                 job.batches.append(batch := ActiveBatch(job, message, now_s))
                 if self.is_draining or not batch.is_wanted:
                     self._reporter.give_back(job, now_s, everything=False, batch=batch)
-                elif job.program is None:
+                    return
+                for _, _, block in batch.blocks:
+                    if block.notes is not None and block.notes.files:
+                        current.worker_files().prefetch(batch)
+                        break
+                if job.program is None:
                     self._fair_share.request_loading(job, now_s)
             case m.Prepare():
                 job.is_awaited = True
@@ -55,7 +62,7 @@ class Inbox:
                 elif not self.is_draining:
                     self._fair_share.request_loading(job, now_s)
             case m.Blob(kind=m.BlobKind.ITEMS):
-                job.blocks.put(message.start, message.stop, Packed(payload))
+                job.blocks.put(message.start, message.stop, Packed(payload, notes.of(payload)))
             case m.Blob():
                 job.blobs[message.kind] = Packed(payload)
             case m.Close():

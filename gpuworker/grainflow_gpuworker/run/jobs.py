@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from grainflow_gpuworker.run.folding import HeldFold
+from grainflow_protocol.files.notes import Notes
 from grainflow_protocol.grain import Grain
 from grainflow_protocol.program import Program
 from grainflow_protocol.wire.link import Buffer, Payload
@@ -19,11 +20,12 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Packed:
     """A payload, loaded when first needed."""
 
-    __slots__ = ("payload", "value")
+    __slots__ = ("notes", "payload", "value")
 
-    def __init__(self, payload: Payload) -> None:
+    def __init__(self, payload: Payload, notes: Notes | None = None) -> None:
         self.payload = payload
         self.value: Any = None
+        self.notes = notes
 
     def get(self, load: Callable[[Payload], Any]) -> Any:
         # Two lanes may both load it at once. That wastes a little time, but each gets a valid copy.
@@ -43,6 +45,16 @@ class Failure(NamedTuple):
     parts: list[Buffer]
     text: str
     is_loading: bool = False
+    is_disk_full: bool = False
+
+
+class Rejected(NamedTuple):
+    """Replaces the result of a grain whose outputs have not arrived."""
+
+    error: OSError
+
+    def __reduce__(self) -> NoReturn:
+        raise self.error
 
 
 class LoadedJob:
@@ -109,7 +121,8 @@ class ActiveBatch:
         self.has_started = False
         self.busy_s = 0.0
         self.result_bytes = 0
-        self.has_overrun = False
+        self.has_overrun = self.is_retired = False
+        self.wishes: dict[bytes, Any] = {}  # for the files that its items mention, by their paths on the client
         # These are taken now, since the broker may replace or drop them before this batch has run.
         self.blocks = job.blocks.touching(message.start, message.stop)
         self.arguments = job.blobs.get(BlobKind.ARGUMENTS) if message.round.has_arguments else None
@@ -171,14 +184,24 @@ class Slice:
         self.device_s = self.transfer_s = self.overlappable_s = 0.0
         self.packed: list[tuple[int, int, list[Buffer]]] = []
         self.failures: list[Failure] = []
+        self.copies: dict[tuple[bytes, str], Any] = {}  # of its items' files
+        self.outputs: dict[int, Any] = {}  # by index, until they have been delivered
 
     @property
     def index(self) -> int:
         """The index of the grain that is running."""
         return self.start + len(self.results)
 
-    def identify(self) -> tuple[int, int, int]:
-        return self.batch.job.seed, self.round, self.start + len(self.results)
+    @property
+    def keys(self) -> list[int]:
+        """Those of its block's items, if the job has a `key`."""
+        return self.block[2].notes.keys if self.block and self.block[2].notes else []
+
+    def identify(self, index: int | None = None) -> tuple[int, int, int]:
+        index = self.index if index is None else index
+        if self.block is not None and (keys := self.keys):
+            index = keys[min(index - self.block[0], len(keys) - 1)]
+        return self.batch.job.seed, self.round, index
 
     def cut_short(self) -> Span:
         """Remove and return the grains that have not started. `list` empties `source` without releasing the GIL."""

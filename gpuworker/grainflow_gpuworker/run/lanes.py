@@ -17,7 +17,7 @@ from grainflow_gpuworker.run import compiling, forks, interruptions, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.groups import GroupCaller
 from grainflow_gpuworker.run.interruptions import Interruption
-from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Slice
+from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Rejected, Slice
 from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.stages import History, Stager, check_loaded
 from grainflow_gpuworker.run.workspaces import Workspaces
@@ -56,10 +56,11 @@ class Runner:
         self._running = current.enter_lane() if is_lane else current.Running(_no_grain)
         self._packer = packer
         self.swapped_bytes = 0  # swapped during the latest slice
-        self._slice: Slice | None = None
+        self.slice: Slice | None = None
         self._interruption: Interruption | None = None
         self._results_before = 0  # how many results the slice had when it was interrupted
         if is_lane:
+            self._running.runner = self
             backend.serve_lane(self._running, lambda: workspaces.job)
             compiling.watch_this_thread(self._discount_compiling)
 
@@ -110,7 +111,7 @@ class Runner:
         """Remember it, and let no further grain start, since a bare `except:` in the user's code may swallow it."""
         if self._interruption is None:
             self._interruption = interruption
-            if (slice := self._slice) is not None:
+            if (slice := self.slice) is not None:
                 self._results_before = 0 if slice.partial is not None else len(slice.results)
                 deque(slice.source or (), maxlen=0)
 
@@ -134,7 +135,7 @@ class Runner:
         job, progress = slice.batch.job, self.progress
         progress[INDEX], progress[COUNT], progress[JOB] = slice.start, slice.stop - slice.start, job.handle
         self._running.follow(slice.identify)
-        self._slice = slice
+        self.slice = slice
         try:
             self.lane.start_timing()
             self._run_until_failure(slice)
@@ -151,7 +152,10 @@ class Runner:
         except BaseException as error:
             self._fail_round(slice, error)
         finally:
-            self._slice = None
+            self.slice = None
+            slice.copies.clear()
+            while slice.outputs:
+                current.worker_files().discard(slice.outputs.popitem()[1])
 
     def _run_until_failure(self, slice: Slice) -> None:
         self._allow_interruptions(slice.batch.job)
@@ -163,11 +167,42 @@ class Runner:
                 if isinstance(error, JobError):
                     raise
                 slice.failures.append(self._packer.pack_error(error, slice.index))
+        if slice.outputs:
+            forks.stop_child()
+            self._deliver_outputs(slice)
         interruptions.thread.on_interrupt = None
         if self._interruption is not None:
             del slice.results[self._results_before :]
             slice.failures.append(self._packer.pack_error(self._interruption, slice.index))
             self._interruption = None
+
+    def _deliver_outputs(self, slice: Slice) -> None:
+        """A grain whose outputs do not arrive fails after all."""
+        finished = {(at, at + 1): each for at, each in slice.outputs.items() if slice.start <= at < slice.index}
+        if not finished:
+            return
+        self.progress[DEADLINE_NS] = 0
+        self._allow_interruptions(slice.batch.job)
+        errors = {}
+        if self._interruption is None:
+            with contextlib.suppress(Interruption):
+                errors = current.worker_files().deliver(slice, finished)
+        if self._interruption is not None:
+            self._results_before, slice.failures = min(self._results_before, min(finished)[0] - slice.start), []
+        for (index, _), error in errors.items():
+            if slice.partial is not None:  # its value is folded already
+                raise JobError from error
+            slice.results[index - slice.start] = Rejected(error)
+
+    @contextlib.contextmanager
+    def pausing_timeout(self) -> Iterator[None]:
+        """Stop the running grain's clock while it waits for a file."""
+        deadline_ns, began_ns = self.progress[DEADLINE_NS], time.monotonic_ns()
+        self.progress[DEADLINE_NS] = 0
+        try:
+            yield
+        finally:
+            self.progress[DEADLINE_NS] = deadline_ns and deadline_ns + time.monotonic_ns() - began_ns
 
     def finish(self, slice: Slice) -> None:
         """Wait for the work that another lane has queued for a slice, and pack its results."""
@@ -204,7 +239,7 @@ class Runner:
     @contextlib.contextmanager
     def _discount_compiling(self) -> Iterator[None]:
         """Stop the running grain's clock while it is in a compiler. One compiler may call another."""
-        if (slice := self._slice) is None or slice.is_compiling:
+        if (slice := self.slice) is None or slice.is_compiling:
             yield
             return
         slice.is_compiling, began_ns = True, time.monotonic_ns()
@@ -323,12 +358,20 @@ class Runner:
             self.progress[INDEX], self.progress[COUNT] = start, count
             try:
                 returned = function(list(items[start - first : start - first + count]), *args, **kwargs)
+                forks.stop_child()
+                self._backend.synchronize()
+                results = _one_each(returned, count)
+                if slice.index in slice.outputs:
+                    self.progress[DEADLINE_NS] = 0
+                    for error in current.worker_files().deliver(slice, {part: slice.outputs[slice.index]}).values():
+                        raise error
             except Exception as error:
                 forks.stop_child(error)
                 raise
-            forks.stop_child()
-            self._backend.synchronize()
-            return _one_each(returned, count)
+            finally:
+                if slice.index in slice.outputs:
+                    current.worker_files().discard(slice.outputs.pop(slice.index))
+            return results
 
         def is_final(error: Exception) -> bool:
             return isinstance(error, JobError) or self._backend.diagnose(error) is Fault.FATAL

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 import os
@@ -79,6 +80,7 @@ class Worker:
         self._surroundings = Surroundings()
         fetcher = Fetcher(settings.address, settings.keys)
         self._workspaces = workspaces = Workspaces(fetcher, cache, backend.memory, self._surroundings)
+        current.worker_files = functools.cache(lambda: _file_service(cache, fetcher, workspaces))
         self._variable_reads = VariableReads(lambda: workspaces.job, by_design=set(settings.slot.environment))
         self._packer = ResultPacker(backend, self._quit, workspaces)
         self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
@@ -371,6 +373,12 @@ class Worker:
         for message, payload in postponed:
             self._adopt(message, payload)
         self._pump.announce()
+
+
+def _file_service(cache: Cache, fetcher: Fetcher, workspaces: Workspaces) -> object:
+    from grainflow_gpuworker.files.service import FileService
+
+    return FileService(cache, fetcher, lambda: workspaces.job)
 
 
 def _hardware(settings: launch.Launch, backend: Backend) -> m.Hardware:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import pickle
 from collections.abc import Callable
 from typing import NoReturn
@@ -9,7 +10,7 @@ from typing import NoReturn
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.run import forks
 from grainflow_gpuworker.run.interruptions import ClientStalled, HostTrouble
-from grainflow_gpuworker.run.jobs import Failure, Slice
+from grainflow_gpuworker.run.jobs import Failure, Rejected, Slice
 from grainflow_gpuworker.run.stages import pack_snapshot
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import failures, payloads
@@ -38,11 +39,14 @@ class ResultPacker:
         """Pickle the first `count` results, except those already taken. A result that cannot be pickled fails alone."""
         with slice.packing:
             first, slice.sent = slice.sent, max(count, slice.sent)
-        if first < count and self._pack(slice, first, count) is not None:
+        # A checkpoint keeps keyed results one by one.
+        if first < count and (slice.keys or self._pack(slice, first, count) is not None):
             for at in range(first, count):
-                if (error := self._pack(slice, at, at + 1)) is not None:
+                if type(result := slice.results[at]) is Rejected:
+                    slice.failures.append(self.pack_error(result.error, slice.start + at)._replace(is_disk_full=False))
+                elif (error := self._pack(slice, at, at + 1)) is not None:
                     kind = LimitExceeded if isinstance(error, LimitExceeded) else PickleError
-                    what = type(slice.results[at]).__qualname__
+                    what = type(result).__qualname__
                     failure = kind(f"the result of grain {slice.start + at} (a {what}) cannot be sent: {error}")
                     slice.failures.append(self.pack_error(failure, slice.start + at))
 
@@ -88,7 +92,8 @@ class ResultPacker:
             failures.add_note(error, _SHARED)
         cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
         text = plain_text(" ".join(failures.summary(error)[:_TEXT_CHARACTERS].split()), _TEXT_CHARACTERS)
-        return Failure(grain, cause, failures.pack(error, self._backend), text)
+        is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return Failure(grain, cause, failures.pack(error, self._backend), text, is_disk_full=is_disk_full)
 
 
 def _is_refused_write(error: BaseException) -> bool:

@@ -154,6 +154,7 @@ class Reporter:
     def _send_failure(self, job: LoadedJob, batch: ActiveBatch | None, failure: Failure) -> None:
         number, serial = (0, 0) if batch is None else (batch.id, batch.round.serial)
         raised = Raised(job.handle, number, serial, failure.grain, failure.cause, failure.text, failure.is_loading)
+        raised.is_disk_full = failure.is_disk_full
         self._send(raised, failure.parts)
 
     def _make_room(self, job: LoadedJob, index: int, serial: int) -> bool:
@@ -231,7 +232,9 @@ class Reporter:
         done, job = len(slice.results), slice.batch.job
         if slice.source is None or slice.partial is not None or done <= slice.sent or not slice.lane.is_idle():
             return
-        early = Slice(slice.batch, slice.start, slice.stop, None, slice.began_s)
+        if slice.outputs:
+            return  # a result must not arrive before its files
+        early = Slice(slice.batch, slice.start, slice.stop, slice.block, slice.began_s)
         early.results = slice.results
         with slice.packing:
             early.sent, slice.sent = slice.sent, max(done, slice.sent)
@@ -299,6 +302,7 @@ class Reporter:
     def _retire_if_done(self, batch: ActiveBatch) -> None:
         if not (batch.todo.count or batch.slices or batch.ran) and batch in batch.job.batches:
             batch.job.batches.remove(batch)
+            batch.is_retired, batch.wishes = True, {}
 
 
 def _samples(slice: Slice, done: int, busy_s: float, now_s: float) -> list[tuple[int, int, float]]:

@@ -8,12 +8,14 @@ HEALTH = "health"  # `Prepare`, `Batch.failure_limit` and `Asset.is_stalled`
 RESTART = "restart"  # `Restart` and `Kill.reason`
 OUTPUT = "output"  # `Printed.records`, and what child processes write
 SURROUNDINGS = "surroundings"  # `JobSpec.settings`, `JobEnvironment.variables` and `Printed.variables`
+FILES = "files"  # a `Want` with a payload, and the notes of a block
 
 _WITHOUT = {
     HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
     RESTART: "workers are not restarted on request or after a failed gang",
     OUTPUT: "log records lose their extra fields",
     SURROUNDINGS: "grains do not get the client's variables=, or the script's sys.argv and settings",
+    FILES: "gf.File, gf.output, commands and key= do not work with it",
 }
 ALL = tuple(_WITHOUT)
 FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features

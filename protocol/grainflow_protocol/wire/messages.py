@@ -270,6 +270,7 @@ class Close(JobMessage):
 
 
 MODULE_KEY = "module:"
+FILES_KEY = "files:"  # and a number that is used once. The payload is a request, as in `files/transfers.py`.
 
 
 class Want(JobMessage):
@@ -537,6 +538,7 @@ class Raised(JobMessage):
     cause: Cause
     text: str = ""  # the exception's type and message
     is_loading: bool = False  # this worker cannot run the job, and gives its batches back. Others may be able to.
+    is_disk_full: bool = False  # another worker may have room
 
 
 class Exported(JobMessage):

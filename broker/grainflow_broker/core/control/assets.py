@@ -1,4 +1,4 @@
-"""Relays what workers ask of a job's client by name: broadcast values, modules and uploaded files."""
+"""Relays what workers ask of a job's client by name: broadcast values, modules and files."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _SLOW_S = 10.0  # for a client that is heard from, and may be sending its answer
 class _Request(NamedTuple):
     asked_s: float
     askers: list[Peer]
+    payload: Payload  # a request about files has one, and its answer is of no use to anyone else
 
 
 class AssetCache:
@@ -30,7 +31,7 @@ class AssetCache:
         self._answers: OrderedDict[tuple[Job, str], tuple[Asset, Payload]] = OrderedDict()  # oldest first
         self._requests: dict[Job, dict[str, _Request]] = {}  # by the key that the client has been asked for
 
-    def want(self, asker: Peer, job: Job | None, want: Want, now_s: float) -> None:
+    def want(self, asker: Peer, job: Job | None, want: Want, payload: Payload, now_s: float) -> None:
         if job is None:
             asker.send(Asset(want.job, want.key, refusal=_ENDED))
         elif (answer := self._answers.get((job, want.key))) is not None:
@@ -38,8 +39,8 @@ class AssetCache:
         else:
             requests = self._requests.setdefault(job, {})
             if want.key not in requests:
-                requests[want.key] = _Request(now_s, [])
-                job.client.send(Want(job.id, want.key))
+                requests[want.key] = _Request(now_s, [], payload)
+                job.client.send(Want(job.id, want.key), payload)
             requests[want.key].askers.append(asker)
 
     def release_stalled(self, running: Collection[Job], now_s: float) -> None:
@@ -49,7 +50,7 @@ class AssetCache:
                 continue  # its grains cannot be interrupted
             if all(other.client is job.client for other in running):
                 continue
-            for key, (asked_s, askers) in requests.items():
+            for key, (asked_s, askers, _) in requests.items():
                 silent_s = now_s - max(asked_s, job.client.connection.heard_s)
                 if silent_s > _SILENT_S or now_s - asked_s > _SLOW_S:
                     job.set_stalled(True)
@@ -64,7 +65,7 @@ class AssetCache:
         answer = Asset(job.handle, asset.key, asset.digest, asset.refusal), payload
         for asker in request.askers:
             asker.send(*answer)
-        if not asset.refusal:
+        if not (asset.refusal or request.payload):
             self._answers[job, asset.key] = answer
             self.cached_bytes += payload_bytes(payload) + _ENTRY_BYTES
         while self.cached_bytes > limits.BROKER_ASSET_BYTES and len(self._answers) > 1:
@@ -72,8 +73,8 @@ class AssetCache:
 
     def ask_again(self, job: Job) -> None:
         """The job's client is back on a new link."""
-        for key in self._requests.get(job, ()):
-            job.client.send(Want(job.id, key))
+        for key, request in self._requests.get(job, {}).items():
+            job.client.send(Want(job.id, key), request.payload)
 
     def forget(self, job: Job) -> None:
         if job not in self._requests:

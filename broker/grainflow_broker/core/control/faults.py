@@ -84,6 +84,9 @@ class Faults:
         has_larger = too_small and any(other.worker.hardware.memory > too_small for other in job.working())
         is_free = _is_known_to_fail(assignment, round, index) or bool(has_larger)
         is_first_here = round.failures.note_failed(index, worker.name, worker.hello.host, now_s, too_small=too_small)
+        if raised.is_disk_full and is_first_here:
+            tried = round.failures.retries[index].workers
+            is_free |= any(other.worker.name not in tried for other in job.working())
         if is_first_here and job.judges_workers(round):
             self._count_against(assignment, round, plain_text(raised.text, 500) or "an exception", now_s)
         return is_free or round.failures.use_try(index, Cause.RAISED)

@@ -1,0 +1,210 @@
+"""Receives a job's output files. Each is gathered in a hidden folder, and renamed into place once it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import weakref
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from grainflow_protocol.files.outputs import checked_name
+from grainflow_protocol.files.transfers import Commit, Deliver, Member, Trouble
+from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.spans import Span
+
+_DRAFTS = f".grainflow-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"  # and then a process id
+
+
+class _Clash(Exception):
+    pass
+
+
+class Claims:
+    """Which grains of one round own which names."""
+
+    def __init__(self) -> None:
+        self.attempts: dict[Span, tuple[int, list[str]]] = {}  # the latest that arrived, with its names
+        self._owners: dict[str, Span] = {}
+        self._inside: dict[str, tuple[str, Span]] = {}  # by folder: a name below it
+
+    def check(self, name: str, span: Span) -> None:
+        rivals = [(other, self._owners.get(other)) for other in (name, *_folders_above(name))]
+        for other, owner in [*rivals, self._inside.get(name, ("", None))]:
+            if owner is not None and not (owner[0] < span[1] and span[0] < owner[1]):
+                what = f"the output {name!r}" if other == name else f"the outputs {other!r} and {name!r}"
+                raise _Clash(f"grains {owner[0]} and {span[0]} both claim {what}: give each its own name")
+
+    def add(self, span: Span, attempt: int, names: list[str]) -> None:
+        self.attempts[span] = attempt, names
+        for name in names:
+            self._owners[name] = span
+            for folder in _folders_above(name):
+                self._inside.setdefault(folder, (name, span))
+
+
+def _folders_above(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:count]) for count in range(1, len(parts))]
+
+
+class OutputFolder:
+    """One thread uses it at a time."""
+
+    def __init__(self, path: str, *, is_durable: bool, first_try_wins: bool) -> None:
+        """If it `is_durable`, outputs are on the disk before their grains hear that they have arrived."""
+        self.path = Path(path)
+        self.claims = Claims()
+        self._round = 0
+        self._is_durable, self._first_try_wins = is_durable, first_try_wins
+        self._drafts = self.path / f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}"
+        self._troubles: dict[int, OSError] = {}  # by draft
+        self._is_swept = False
+        weakref.finalize(self, _remove_if_ours, self._drafts, os.getpid())
+
+    def discard_drafts(self) -> None:
+        shutil.rmtree(self._drafts, ignore_errors=True)
+
+    def deliver(self, request: Deliver, parts: Payload) -> list[Trouble | None]:
+        for (draft, offset), data in zip(request.pieces, parts, strict=True):
+            self._write(draft, offset, data)
+        folders: set[Path] = set()
+        troubles = [self._try_to_commit(commit, folders) for commit in request.commits]
+        with contextlib.suppress(OSError):  # it stays while other drafts are in it
+            self._drafts.rmdir()
+        for folder in folders if self._is_durable and os.name == "posix" else ():
+            with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+                _sync(folder)
+        return troubles
+
+    def _open_drafts(self) -> Path:
+        self._drafts.mkdir(parents=True, exist_ok=True)
+        if not self._is_swept:
+            self._is_swept = True
+            remove_abandoned(self.path)
+        return self._drafts
+
+    def _write(self, draft: int, offset: int, data: bytes) -> None:
+        path = self._drafts / str(draft)
+        try:
+            if draft not in self._troubles:
+                if not offset:
+                    self._open_drafts()
+                with path.open("r+b" if offset else "wb") as file:
+                    file.seek(offset)
+                    file.write(data)
+        except OSError as error:
+            self._troubles[draft] = error
+            with contextlib.suppress(OSError):
+                path.unlink()  # at once, so that other grains have the room
+
+    def _try_to_commit(self, commit: Commit, folders: set[Path]) -> Trouble | None:
+        try:
+            self._commit(commit, folders)
+        except _Clash as error:
+            return Trouble(errno.EEXIST, str(error))
+        except (OSError, ValueError) as error:
+            names = ", ".join(repr(os.fsdecode(name)) for name in commit.names[:3])
+            reason = getattr(error, "strerror", None) or str(error)
+            text = f"{reason}: the client could not put the output {names} in {str(self.path)!r}"
+            return Trouble(getattr(error, "errno", None) or errno.EINVAL, text)
+        finally:
+            for draft in [member.draft for member in commit.members if isinstance(member.draft, int)]:
+                self._troubles.pop(draft, None)
+                with contextlib.suppress(OSError):
+                    (self._drafts / str(draft)).unlink()
+            shutil.rmtree(self._drafts / f"tree-{commit.attempt}", ignore_errors=True)
+        return None
+
+    def _commit(self, commit: Commit, folders: set[Path]) -> None:
+        if commit.round < self._round:
+            raise ValueError("Its round has ended")
+        if commit.round > self._round:
+            self._round, self.claims = commit.round, Claims()  # a round may write over the last one's files
+        span, names = (commit.start, commit.stop), list(map(checked_name, commit.names))
+        attempt, earlier = self.claims.attempts.get(span, (None, []))
+        if attempt == commit.attempt or (attempt is not None and self._first_try_wins):
+            return
+        for name in names:
+            self.claims.check(name, span)
+        tree = self._open_drafts() / f"tree-{commit.attempt}"
+        for member in commit.members:
+            self._gather(member, tree / checked_name(member.name))
+        moves = [move for name in names for move in self._moves(tree / name, self.path / name)]
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _move(source, target)
+            folders.update(each for each in target.parents if each.is_relative_to(self.path.parent))
+        for name in set(earlier) - set(names):  # of a try whose result was lost
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+        self.claims.add(span, commit.attempt, names)
+
+    def _gather(self, member: Member, path: Path) -> None:
+        (path if member.draft is None else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.draft is None:
+            return
+        if isinstance(member.draft, bytes):
+            shutil.move(os.fsdecode(member.draft), path, shutil.copyfile)
+        elif member.draft in self._troubles:
+            raise self._troubles[member.draft]
+        else:
+            (self._drafts / str(member.draft)).rename(path)
+        if (status := path.stat()).st_size != member.size:
+            raise ValueError("It changed while it was sent")
+        if member.is_executable:
+            path.chmod(status.st_mode | (status.st_mode & 0o444) >> 2)
+        if self._is_durable:
+            _sync(path)
+
+    def _moves(self, source: Path, target: Path) -> Iterable[tuple[Path, Path]]:
+        """A folder that exists already is written into, as a plain loop would, so that nothing else in it is lost."""
+        is_merge = source.is_dir() and target.is_dir()
+        if not Path(os.path.realpath(target if is_merge else target.parent)).is_relative_to(self.path.resolve()):
+            raise PermissionError(errno.EACCES, "A link leads out of the folder of outputs")
+        if is_merge:
+            return [move for inner in source.iterdir() for move in self._moves(inner, target / inner.name)]
+        if target.exists() and target.is_dir() != source.is_dir():
+            raise OSError(errno.EEXIST, f"A {'folder' if target.is_dir() else 'file'} has that name already")
+        return [(source, target)]
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        beside = target.with_name(f"{_DRAFTS}{os.getpid()}-moving")  # another disk is mounted there
+        try:
+            Path(shutil.move(source, beside)).replace(target)
+        finally:
+            shutil.rmtree(beside, ignore_errors=True) if beside.is_dir() else beside.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_if_ours(drafts: Path, pid: int) -> None:
+    if os.getpid() == pid:
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove the drafts of this machine's clients that were killed."""
+    for drafts in folder.glob(f"{_DRAFTS}*-*"):
+        pid = drafts.name.removeprefix(_DRAFTS).partition("-")[0]
+        if pid.isdecimal() and int(pid) != os.getpid():
+            import psutil
+
+            if not psutil.pid_exists(int(pid)):
+                shutil.rmtree(drafts, ignore_errors=True)

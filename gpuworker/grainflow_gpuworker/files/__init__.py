@@ -1,0 +1,1 @@
+"""Brings the client's files to grains, and takes their outputs back."""

@@ -1,0 +1,112 @@
+"""What `gf.File` and `gf.output` call on a worker. It is loaded when a job first uses a file."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Callable
+
+from grainflow_gpuworker.files import deliveries
+from grainflow_gpuworker.files.deliveries import Outputs
+from grainflow_gpuworker.files.downloads import Downloads
+from grainflow_gpuworker.files.prefetch import Prefetcher, Wish
+from grainflow_gpuworker.host.cache import Cache, FolderLock
+from grainflow_gpuworker.run import forks
+from grainflow_gpuworker.run.fetcher import Fetcher
+from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
+from grainflow_protocol import current
+from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.wire.spans import Span
+
+_REPLAYED = -1  # stands for the index of a grain whose outputs have arrived before
+
+
+class Copy:
+    """Where a file of the client can be read, for as long as this is kept."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+class FileService:
+    def __init__(self, cache: Cache, fetcher: Fetcher, current_job: Callable[[], LoadedJob | None]) -> None:
+        self._cache, self._fetcher, self._current_job = cache, fetcher, current_job
+        self._prefetcher: Prefetcher | None = None
+        self._scratch: FolderLock | None = None
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+
+    def new_folder(self) -> str:
+        """An empty folder on the cache's disk. Whoever asks removes it, and otherwise it goes with the worker."""
+        with self._lock:
+            if self._scratch is None or not os.path.isdir(self._scratch.path):
+                self._scratch = self._cache.new_scratch()
+            top = os.path.realpath(self._scratch.path)
+        os.mkdir(path := os.path.join(top, f"{os.getpid()}-{next(self._numbers)}"))
+        return path
+
+    def _remove(self, folder: str, pid: int) -> None:
+        if os.getpid() == pid:
+            shutil.rmtree(folder, ignore_errors=True)
+            self._cache.note_added(0)  # what it linked to may now be dropped
+
+    # Inputs
+
+    def prefetch(self, batch: ActiveBatch) -> None:
+        start, stop = batch.message.start, batch.message.stop
+        for first, _, block in batch.blocks:
+            for paths in block.notes.files[max(start - first, 0) : stop - first] if block.notes else ():
+                batch.wishes |= {path: Wish(batch, path) for path in paths if path not in batch.wishes}
+        if batch.wishes and not batch.job.spec.environment.folder:
+            self._prefetcher = self._prefetcher or Prefetcher(self._cache, self._fetcher.another())
+            self._prefetcher.add(list(batch.wishes.values()))
+
+    def local_copy(self, origin: str, name: str) -> tuple[Copy, bool]:
+        """Also says whether the caller must keep it. Those of a function's items are kept until their slice ends."""
+        if (job := self._current_job()) is None:
+            raise GrainflowError(f"the file {origin!r} was asked for after its job had ended")
+        if job.spec.environment.folder:
+            return Copy(origin), True  # the client is on this machine
+        path, runner = os.fsencode(origin), current.runner()
+        slice: Slice | None = None if runner is None or forks.is_child else runner.slice
+        wish: Wish | None = None if slice is None else slice.batch.wishes.get(path)
+        if slice is not None and (path, name) in slice.copies:
+            return slice.copies[path, name], False
+        with contextlib.nullcontext() if slice is None else runner.pausing_timeout():
+            listing = self._prefetcher.wait_for(wish) if wish and self._prefetcher else None
+            copy = Copy(origin)
+            if listing is None or not listing.is_shared:
+                weakref.finalize(copy, self._remove, folder := self.new_folder(), os.getpid())
+                downloads = Downloads(self._cache, self._fetcher, job.handle)
+                copy.path = downloads.copy(path, os.path.join(folder, name), listing)
+        if slice is None or wish is None or job.is_staged:
+            return copy, True
+        slice.copies[path, name] = copy
+        return copy, False
+
+    # Outputs
+
+    def output_folder(self, name: str) -> str:
+        """The running grain's own stand-in for the client's folder of outputs."""
+        runner = current.runner()
+        if runner is None or forks.is_child:
+            raise GrainflowError("call gf.output() on the grain's own thread, and pass the path on")
+        if (slice := runner.slice) is None:
+            raise GrainflowError("gf.output() is for grains: setup runs on every worker, and each would claim the name")
+        index = _REPLAYED if slice.is_building and slice.batch.round.number else slice.index
+        outputs: Outputs = slice.outputs.get(index) or slice.outputs.setdefault(index, Outputs(self.new_folder()))
+        outputs.names.add(os.fsencode(name))
+        return outputs.folder
+
+    def deliver(self, slice: Slice, finished: dict[Span, Outputs]) -> dict[Span, OSError]:
+        """Returns the errors of those that have not arrived."""
+        job = slice.batch.job
+        is_local = bool(job.spec.environment.folder)
+        return deliveries.deliver(self._fetcher, job.handle, slice.batch.round.number, finished, is_local=is_local)
+
+    def discard(self, outputs: Outputs) -> None:
+        shutil.rmtree(outputs.holder, ignore_errors=True)

@@ -1,0 +1,47 @@
+"""`gf.output`, and the rule for the names of outputs, which both ends check."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from grainflow_protocol import current, payloads
+from grainflow_protocol.files.inputs import File, StrPath
+
+MARK = "grainflow-outputs"  # the folder on a worker that stands for the client's `outputs`
+
+if TYPE_CHECKING:
+    _Path = Path
+else:
+    _Path = type(Path())
+
+
+class _OutputPath(_Path, payloads.Referenced):
+    """A path in a grain's own folder. It returns to the client as its name, which is what a plain loop gives."""
+
+    def reduce_for_link(self) -> Any:
+        parts = self.parts
+        return Path, parts[parts.index(MARK) + 1 :] if MARK in parts else parts
+
+
+def checked_name(name: StrPath) -> str:
+    """The name in its plainest form. Raises `ValueError` unless it stays inside the folder of outputs."""
+    if isinstance(name, File):
+        raise TypeError(f"an output needs a name, not {name!r}: use its .name, or its .source")
+    text = os.fsdecode(name)
+    path = PurePosixPath(text.replace(os.sep, "/"))
+    if not path.parts or "\0" in text or path.is_absolute() or ".." in path.parts or os.path.splitdrive(text)[0]:
+        raise ValueError(f"an output needs a name inside the folder of outputs, such as 'out/a.txt', not {text!r}")
+    return str(path)
+
+
+def output(name: StrPath) -> Path:
+    """A path at which to write a file or a folder. When the grain succeeds, that arrives under the job's `outputs`.
+
+    The folders above it exist. Outside a cluster it is simply `name`, in the current folder.
+    """
+    name = checked_name(name)
+    path = _OutputPath(current.worker_files().output_folder(name), name) if current.is_worker() else Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
