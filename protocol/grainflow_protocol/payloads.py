@@ -39,7 +39,7 @@ class Access(enum.Enum):
 class Referenced:
     """An object that is pickled as a reference. Every payload that mentions it keeps it alive."""
 
-    def reduce_for_link(self) -> Any:
+    def __reduce_for_link__(self) -> Any:
         """How grainflow pickles it, where that differs from the standard way."""
         return NotImplemented
 
@@ -120,7 +120,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (os, "environ" if value is os.environ else "environb")
         elif isinstance(value, Referenced):
             self._referenced.append(value)
-            return value.reduce_for_link()
+            return value.__reduce_for_link__()
         elif not standard.KINDS.isdisjoint(kind.__mro__):
             return standard.reduce(value)
         elif kind.__module__ in tables.MODULES:

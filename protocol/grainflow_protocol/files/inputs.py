@@ -123,7 +123,7 @@ class File(payloads.Referenced, os.PathLike[str]):
     def __deepcopy__(self, memo: Any) -> File:
         return self
 
-    def reduce_for_link(self) -> Any:
+    def __reduce_for_link__(self) -> Any:
         """How grainflow pickles it."""
         if current.is_worker() and not self._is_clients:
             raise TypeError(f"{self!r} is on this worker's disk. To send a file back, write it to gf.output(name)")

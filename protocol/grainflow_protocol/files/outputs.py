@@ -20,7 +20,7 @@ else:
 class _OutputPath(_Path, payloads.Referenced):
     """A path in a grain's own folder. It returns to the client as its name, which is what a plain loop gives."""
 
-    def reduce_for_link(self) -> Any:
+    def __reduce_for_link__(self) -> Any:
         parts = self.parts
         return Path, parts[parts.index(MARK) + 1 :] if MARK in parts else parts
 
