@@ -19,6 +19,7 @@ from grainflow_gpuworker.surroundings.keeper import Keeper, Kept, Values, log
 from grainflow_protocol import payloads
 from grainflow_protocol.imports import after_import
 from grainflow_protocol.script import settings
+from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import JobSpec
 
 _OF_THE_PROCESS = *(each for each in settings.ALL if not each.is_per_thread), *leftovers.OF_THE_PROCESS
@@ -31,11 +32,11 @@ class Client:
     def __init__(self) -> None:
         self.has_left = False
         self.kept: defaultdict[Keeper, Kept] = defaultdict(Kept)
+        self.functions: set[str] = set()  # the digests of those that have been loaded
         self.variables: dict[str, bytes | None] = {}  # this and the rest are those of its latest job
         self.log_levels: dict[str, int] = {}
         self.packed = b""
         self.settings: Values = {}
-        self.function = ""
 
 
 class JobSettings:
@@ -118,10 +119,13 @@ class Surroundings:
     def begin_loading(self, job: JobSettings) -> bool:
         """Load and apply the script's settings. Returns whether loading the job's code is likely to import."""
         client, spec = job.client, job.spec
-        is_new = spec.settings != client.packed or spec.function != client.function
+        if len(client.functions) >= limits.REMEMBERED_FUNCTIONS:
+            client.functions.clear()
+        is_new = spec.function not in client.functions
+        client.functions.add(spec.function)
         if spec.settings != client.packed:
             client.settings, client.packed = dict(_unpack(spec.settings)), spec.settings
-        job.of_script, client.function = client.settings, spec.function
+        job.of_script = client.settings
         self._is_loading = True
         self._process.apply(job.of_script)
         self._main.apply(job.of_script)

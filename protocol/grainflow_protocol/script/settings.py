@@ -41,9 +41,9 @@ def functions(
     module: str, getter: str, setter: str, default: Any = AS_FOUND, *, is_per_thread: bool = False
 ) -> Setting:
     """A setting that has a function to get it and one to set it."""
-    get, set = operator.attrgetter(getter), operator.attrgetter(setter)
+    get = operator.methodcaller(getter)
     return Setting(
-        f"{module}.{setter}", module, lambda it: get(it)(), lambda it, value: set(it)(value), default, is_per_thread
+        f"{module}.{setter}", module, get, lambda it, value: getattr(it, setter)(value), default, is_per_thread
     )
 
 
@@ -101,14 +101,20 @@ ALL = (
     Setting(
         "sys.setrecursionlimit",
         "sys",
-        lambda _: sys.getrecursionlimit(),
+        operator.methodcaller("getrecursionlimit"),
         lambda _, limit: sys.setrecursionlimit(max(limit, _USUAL_RECURSION_LIMIT)),
         _USUAL_RECURSION_LIMIT,
     ),
     functions("sys", "get_int_max_str_digits", "set_int_max_str_digits", sys.int_info.default_max_str_digits),
     functions("_csv", "field_size_limit", "field_size_limit", 1 << 17),
     functions("socket", "getdefaulttimeout", "setdefaulttimeout", None),
-    Setting("logging.disable", "logging", lambda it: it.root.manager.disable, lambda it, level: it.disable(level), 0),
+    Setting(
+        "logging.disable",
+        "logging",
+        operator.attrgetter("root.manager.disable"),
+        lambda it, level: it.disable(level),
+        0,
+    ),
     *map(_locale, ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")),
     Setting(
         "decimal.setcontext",
