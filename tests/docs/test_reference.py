@@ -26,6 +26,7 @@ OWNERS = {
     "device": gf.Device,
     "buffer": gf.Buffer,
     "shared": gf.Broadcast,
+    "file": gf.File,
     "flow": gf.Flow,
     "executor": gf.Executor,
     "comm": gf.Comm,

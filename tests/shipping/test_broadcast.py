@@ -102,5 +102,5 @@ def test_the_cache_drops_the_oldest_that_nobody_holds(tmp_path):
     for letter in "bbcca":
         get(letter)
     assert filled == ["a", "b", "c"]
-    assert sorted(name[0] for name in os.listdir(tmp_path / "cache")) == ["a", "c"]
+    assert sorted(path.name[0] for path in tmp_path.glob("cache/[a-z]*")) == ["a", "c"]
     held.close()

@@ -216,4 +216,6 @@ def _add_bad_hosts(draw, work, options, may_fail, names):
         work.may_meet_host_faults, options["tolerated"] = True, None
     else:  # a broken host may spoil one try, and a flaky one many, since it passes grains too
         is_flaky = any(rate in (0.5, 0.1) for rate in work.fails_on.values())
-        options["retries"] = options.get("retries", 0) + (20 if is_flaky else len(work.fails_on))
+        # Once a grain has raised on a sound host too, nothing tells that from a broken one.
+        spoiled = len(work.fails_on) * (1 + options.get("retries", 0))
+        options["retries"] = options.get("retries", 0) + (20 if is_flaky else spoiled)

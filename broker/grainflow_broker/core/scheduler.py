@@ -114,7 +114,8 @@ class Scheduler:
         """How soon `tick` is due. `None`: not until something else happens."""
         running, has_deadlines = self.cluster.running, self._stopper.watched or self._membership.missing
         if not running:
-            return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if self._lifecycle.suspended else None
+            is_waiting = self._lifecycle.suspended or any(job.next_submit for job in self.cluster.jobs.values())
+            return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if is_waiting else None
         if has_deadlines or self.placement.is_active or len(running) > _MANY_JOBS or self.dispatcher.has_unmet_demand:
             age_s = now_s - next(reversed(running.values())).started_s
             return min(max(age_s / 200, _SHORTEST_TICK_S, len(self.cluster.workers) * 2e-5), _LONGEST_TICK_S)

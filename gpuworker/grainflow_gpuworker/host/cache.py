@@ -67,7 +67,7 @@ class Cache:
         self.limit_bytes = limit_bytes
         self.parent = os.path.dirname(path)
         self._path = path
-        self._total = os.path.join(path, "total")
+        self._total = os.path.join(path, ".total")
         self._root: FolderLock | None = None
 
     def _made(self, path: str, mode: int = fcntl.LOCK_SH) -> FolderLock:

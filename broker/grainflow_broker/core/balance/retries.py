@@ -33,7 +33,7 @@ def first_untried(round: Round, spans: Spans) -> Span | None:
 def _is_best(assignment: Assignment, round: Round, retry: Retry, now_s: float) -> bool:
     job, is_choosy = assignment.job, now_s - retry.failed_s < _CHOOSY_S
     rank = _rank(assignment, retry, is_choosy)
-    if _seems_broken(assignment) and job.may_gain_a_worker(now_s):
+    if assignment.seems_broken and job.may_gain_a_worker(now_s):
         return False
     # Other grains may soon show which workers are sound.
     has_more = job.total is None or job.grains.unsent.count > round.failures.retrying.count
@@ -51,15 +51,11 @@ def _is_best(assignment: Assignment, round: Round, retry: Retry, now_s: float) -
     return True
 
 
-def _seems_broken(assignment: Assignment) -> bool:
-    return assignment.health.is_suspect or (assignment.health.streak > 0 and not assignment.pace.is_measured)
-
-
 def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[bool, ...]:
     """Lower is better."""
     worker = assignment.worker
     is_too_small, name = worker.hardware.memory <= retry.too_small, worker.name
-    rank = is_too_small, _seems_broken(assignment), name in retry.workers, name == retry.last_worker
+    rank = is_too_small, assignment.seems_broken, name in retry.workers, name == retry.last_worker
     if not is_choosy:
         return rank
     return *rank, not assignment.pace.is_measured, assignment.health.streak > 0, worker.hello.host in retry.hosts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core.balance import batches, retries, shares, stealing, trials
+from grainflow_broker.core.balance import batches, blame, retries, shares, stealing, trials
 from grainflow_broker.core.balance.forecast import Forecast
 from grainflow_broker.core.control import migration
 from grainflow_broker.core.control.inputs import InputCache, pull_items
@@ -185,7 +185,7 @@ class Dispatcher:
 
     def _ask_to_load(self, assignment: Assignment, now_s: float) -> None:
         assignment.readiness.want()
-        if self._inputs.send_program(assignment):
+        if not blame.would_cloud_loading(assignment, now_s) and self._inputs.send_program(assignment):
             assignment.start_clocks(now_s)
             assignment.readiness.ask(now_s)
             assignment.worker.send(Prepare(assignment.job.handle))
@@ -238,7 +238,7 @@ class Dispatcher:
         if job.spec.group:
             stop = min(stop + -stop % job.spec.group, end)
         if failures.retrying.count or failures.doubted.count:
-            if start in failures.doubted and _would_share_blame(assignment, round, start):
+            if start in failures.doubted and blame.would_cloud_batch(assignment, round, start, now_s):
                 return False
             stop = failures.batch_stop(start, stop)
         stop = self._inputs.prepare(assignment, round, start, stop)
@@ -361,14 +361,6 @@ def _take_trial(suspect: Assignment, round: Round, now_s: float) -> Span | None:
         suspect.job.grains.release_first(theft.victim.share, theft.span[1])
     migration.place(suspect, theft.span, now_s)
     return _front(suspect)
-
-
-def _would_share_blame(assignment: Assignment, round: Round, index: int) -> bool:
-    """Whether another doubted batch is where a death would take both, so that neither could be cleared."""
-    if not round.failures.may_end_hosts(index):
-        return bool(assignment.worker.load.doubted)
-    host = assignment.worker.hello.host
-    return any(worker.load.doubted for worker in assignment.job.assignments if worker.hello.host == host)
 
 
 def _failure_limit(assignment: Assignment, round: Round) -> int:

@@ -115,13 +115,16 @@ class Faults:
     def blame(self, assignment: Assignment, died: Died, now_s: float) -> None:
         """Note what the worker was running when it died. Call before `lose`."""
         if died.is_deliberate:
+            if assignment.readiness.is_given_up:
+                self._loader.stopped(assignment, now_s)
             return
         job = assignment.job
         own = [suspect for suspect in died.suspects if suspect.job == job.handle]
-        if any(suspect.stop <= suspect.start for suspect in own) or (
-            assignment.readiness.is_preparing and not died.suspects
-        ):
-            self._loader.lost(assignment, died.how, 1 / DEATHS, now_s)
+        was_receiving_it = assignment.readiness.is_preparing and not (died.suspects or assignment.worker.load.batches)
+        if was_receiving_it or any(suspect.stop <= suspect.start for suspect in own):
+            # An item of another job may have been arriving meanwhile.
+            is_alone = assignment.worker.load.batches == len(assignment.share.sent)
+            self._loader.lost(assignment, died.how, (1 if is_alone else 0.5) / DEATHS, now_s)
             return
         for suspect in own:
             if job.round is not None:
@@ -176,8 +179,9 @@ class Faults:
     def lose(self, assignment: Assignment, now_s: float) -> None:
         """The worker has gone, and all that it had of this job is to be done elsewhere."""
         job, name = assignment.job, assignment.worker.name
-        if not (assignment.health.is_suspect or name in job.preparation.failures):
-            job.preparation.expect(name, now_s + (AWAIT_WORKER_S if assignment.pace.is_measured else AWAIT_RETURN_S))
+        if not (assignment.health.is_set_aside or name in job.preparation.failures):
+            is_proven = assignment.pace.is_measured and not assignment.health.is_suspect
+            job.preparation.expect(name, now_s + (AWAIT_WORKER_S if is_proven else AWAIT_RETURN_S))
         if job.round is not None:
             self._dispatcher.withdraw(assignment)
         if assignment.share.held:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core.control import migration, notices
+from grainflow_broker.core.control import notices
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.lifecycle import JobLifecycle
-from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Job, Round
+from grainflow_broker.core.state.model import Assignment, Job, Round
 from grainflow_broker.core.state.readiness import Stage
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
 from grainflow_protocol.wire.messages import Cause, Failed, Loading, Raised, Recall, plain_text
@@ -54,27 +54,20 @@ class Loader:
             job.preparation.failed(name, Cause.SETUP_LOST, plain_text(how, 2000), NO_PAYLOAD, now_s)
             self._fail_if_none_can(job, now_s, leaving=assignment)
 
+    def stopped(self, assignment: Assignment, now_s: float) -> None:
+        """The worker was restarted because its loading held other work up."""
+        how = "was stopped, since that had not ended and held other work up"
+        assignment.job.preparation.failed(assignment.worker.name, Cause.TIMEOUT, how, NO_PAYLOAD, now_s)
+
     def tick(self, job: Job, round: Round, now_s: float) -> None:
         """Act on the workers that are late, and let those that could not load the job try again now and then."""
         if any(each.readiness.is_ready for each in job.working()):
             for name in [name for name, failure in job.preparation.failures.items() if now_s >= failure.retry_s]:
                 job.preparation.forgive(name)
         self._assigner.recheck(job, now_s)
-        if job.homes.moves and job.can_rebuild:
-            self._give_up_on_stuck_state(job, now_s)
         self._fail_if_none_can(job, now_s)
         if job.round is round:
             notices.warn_about_workers(job, round, now_s)
-
-    def _give_up_on_stuck_state(self, job: Job, now_s: float) -> None:
-        """A leaving worker may have handed state to one whose `setup` then hangs with the GIL. It is rebuilt."""
-        for each in job.assignments.values():
-            is_stuck = each.readiness.is_preparing and now_s - each.readiness.asked_s > AWAIT_RETURN_S
-            if is_stuck and (spans := job.homes.spans_on(each)):
-                migration.abandon_moves_from(each, now_s)
-                for span in spans:
-                    migration.drop_state(job, span)
-                self._assigner.review(job, now_s)
 
     def _fail_if_none_can(self, job: Job, now_s: float, leaving: Assignment | None = None) -> None:
         preparation = job.preparation
@@ -85,8 +78,8 @@ class Loader:
             return
         if all(name in preparation.failures for name in names):
             # An exception says more than a death, and the first is the likeliest cause.
-            name, failure = min(preparation.failures.items(), key=lambda pair: pair[1].cause is Cause.SETUP_LOST)
-            cause = Cause.SETUP_LOST if failure.cause is Cause.SETUP_LOST else Cause.JOB
+            name, failure = min(preparation.failures.items(), key=lambda pair: not pair[1].payload)
+            cause = Cause.JOB if failure.payload else Cause.SETUP_LOST
             preparation.start_afresh()
             failed = Failed(job.id, job.round.spec.serial, name, 0, cause, failure.text)
             self._lifecycle.fail_round(job, failed, failure.payload, now_s)

@@ -18,7 +18,7 @@ def warn_about_workers(job: Job, round: Round, now_s: float, *, is_ending: bool 
             job.warn_once(name, f"{job.spec.name} runs without {name}, where {describe_load_failure(failure)}")
     for worker, assignment in job.assignments.items():
         health = assignment.health
-        if health.is_set_aside or (is_ending and _seems_broken(assignment)):
+        if health.is_set_aside or (is_ending and _has_failed_alone(assignment)):
             what = "gets only a trial grain now and then, since it" if health.is_set_aside else "may be broken: it"
             text = f"worker {worker.name} {what} {health.describe_streak()}"
             job.client.warn_once(worker.name, job.spec.function, text)
@@ -33,10 +33,12 @@ def describe_load_failure(failure: LoadFailure) -> str:
         return "its setup ran out of memory"
     if failure.cause is Cause.SETUP_LOST:
         return f"loading it, or its setup, keeps ending the worker, which {failure.text}"
+    if failure.cause is Cause.TIMEOUT:
+        return "loading it, or its setup, had not ended and held other work up"
     return f"loading it, or its setup, raised {failure.text}"
 
 
-def _seems_broken(assignment: Assignment) -> bool:
+def _has_failed_alone(assignment: Assignment) -> bool:
     """A short job may end before there is enough evidence to set a worker aside."""
     health = assignment.health
     has_failed_trials = health.is_suspect and health.trials > health.has_passed

@@ -1,4 +1,4 @@
-"""Sees to it that workers let go of jobs that have ended, and has one restarted if a cancelled grain will not stop."""
+"""Sees to it that workers let go of jobs that have ended, and restarts one that is stuck in work that is not needed."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Stopper:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.watched: dict[Worker, None] = {}  # has jobs to close, or cancelled grains that may not stop
+        self._check_loading_at_s = 0.0
         self._slow_loaders: dict[str, tuple[int, int]] = {}  # by name: its latest process, and how many came before
 
     def stop_round(self, assignment: Assignment, serial: int, now_s: float) -> None:
@@ -60,6 +61,28 @@ class Stopper:
                     worker.note_cancelled(handle, now_s + _CANCEL_GRACE_S)
             if not worker.cancelled or not worker.connection.is_open:
                 del self.watched[worker]
+        if now_s >= self._check_loading_at_s:
+            self._check_loading_at_s = now_s + 1.0
+            for worker in self._cluster.workers.values():
+                if worker.programs.preparing:
+                    self._stop_loading_in_the_way(worker, now_s)
+
+    def _stop_loading_in_the_way(self, worker: Worker, now_s: float) -> None:
+        """A `setup` that hangs takes its worker from every job. It is ended if its own job can do without it."""
+        assignments = worker.assignments.values()
+        supervisor = self._cluster.supervisors.get(worker.hello.supervisor)
+        if supervisor is None or any(each.has_state and not each.job.can_rebuild for each in assignments):
+            return
+        for loading in [each for each in assignments if each.readiness.is_preparing]:
+            job = loading.job
+            if worker.silent_s(now_s) < job.preparation.patience_s(worker.name) + 2 * job.preparation.quickest_s:
+                continue
+            is_in_the_way = any(
+                _awaits_state(each) or (each is not loading and _is_held_up(each)) for each in assignments
+            )
+            if is_in_the_way and (job.rounds_run or any(each.readiness.is_ready for each in job.assignments.values())):
+                loading.readiness.give_up()
+                supervisor.send(Kill(worker.hello.id, job.handle))
 
 
 def _is_worth_a_restart(worker: Worker, handle: int, overdue_s: float) -> bool:
@@ -85,10 +108,18 @@ def _is_worth_a_restart(worker: Worker, handle: int, overdue_s: float) -> bool:
     return not unrecoverable
 
 
+def _awaits_state(assignment: Assignment) -> bool:
+    return any(
+        assignment in (move.holder, move.taker) for moves in assignment.job.homes.moves.values() for move in moves
+    )
+
+
 def _is_held_up(assignment: Assignment) -> bool:
     job = assignment.job
     if job.round is None:
         return job.next_submit is not None and (assignment.has_state or assignment.is_using_worker)
     if any(batch.round is job.round for batch in assignment.share.sent.values()) or assignment.has_state:
         return True
-    return job.gang is not None or all(other.worker.cancelled for other in job.working())
+    return job.gang is not None or all(
+        other.worker.cancelled or other.worker.programs.preparing for other in job.working()
+    )

@@ -17,9 +17,7 @@ def exclusions(job: Job, now_s: float) -> dict[Assignment, Exclusion | None]:
     present = [each for each in job.assignments.values() if each.worker.takes_work]
     failures = job.preparation.failures
     sound = [
-        each
-        for each in present
-        if not (each.health.is_suspect or each.worker.name in failures or each.admission.waits_for)
+        each for each in present if not (each.seems_broken or each.worker.name in failures or each.admission.waits_for)
     ]
     can_replace = any(not each.readiness.is_preparing for each in sound)
     late_s = _late_s(job, [each for each in present if each.worker.name not in failures])

@@ -184,6 +184,11 @@ class Assignment:
         )
 
     @property
+    def seems_broken(self) -> bool:
+        """It is a suspect, or has failed every grain of the function so far."""
+        return self.health.is_suspect or (self.health.streak > 0 and not self.pace.is_measured)
+
+    @property
     def is_using_worker(self) -> bool:
         return bool(self.share.sent) or self.readiness.is_preparing
 
@@ -320,8 +325,13 @@ class Job:
     def may_gain_a_worker(self, now_s: float) -> bool:
         """Whether a worker that is not known to fail the job is loading it, waits for room, or is expected back."""
         for each in self.assignments.values():
+            if each.health.is_suspect or each.admission.exclusion is Exclusion.CANNOT_LOAD:
+                continue
+            is_about_to_ask = each.admission.waits_for and each.admission.asked_s is None and each.worker.takes_work
+            if each.worker.restart_reason or is_about_to_ask:
+                return True
             since_s = each.readiness.asked_s if each.readiness.is_preparing else each.admission.blocked_s
-            if since_s is not None and not each.health.streak and now_s - since_s < AWAIT_WORKER_S:
+            if since_s is not None and now_s - since_s < AWAIT_WORKER_S:
                 return True
         return self.preparation.expects_a_worker(now_s)
 

@@ -48,6 +48,7 @@ class Readiness:
         self.is_ready = is_assumed
         self.asked_s = 0.0
         self.is_slow = False  # the worker has said that it is still loading
+        self.is_given_up = False  # its supervisor has been told to restart it
         self._programs = programs
 
     @property
@@ -57,6 +58,10 @@ class Readiness:
     def move_to(self, stage: Stage) -> None:
         self._programs.preparing += (stage is Stage.PREPARING) - self.is_preparing
         self.stage, self.is_ready, self.is_slow = stage, stage is Stage.READY, False
+        self.is_given_up = False
+
+    def give_up(self) -> None:
+        self.is_given_up = True
 
     def want(self) -> None:
         if self.stage is Stage.UNASKED:
@@ -96,14 +101,22 @@ class Preparation:
         self.failures.pop(name, None)
 
     def failed(self, name: str, cause: Cause, text: str, payload: Payload, now_s: float) -> None:
-        tries = self._tries[name] = self._tries.get(name, 0) + 1
-        self.failures[name] = LoadFailure(cause, text, payload, now_s, now_s + _FIRST_RETRY_S * 4 ** min(tries - 1, 4))
+        self.failures[name] = LoadFailure(cause, text, payload, now_s, now_s + self.patience_s(name))
+        self._tries[name] = self._tries.get(name, 0) + 1
+
+    def patience_s(self, name: str) -> float:
+        """It grows with each of the worker's failures."""
+        return _FIRST_RETRY_S * 4.0 ** min(self._tries.get(name, 0), 4)
 
     def lost(self, name: str, weight: float, workers: int) -> bool:
         """A worker has ended while it loaded. Returns whether that has happened too often to be chance."""
         self._losses[name] = self._losses.get(name, 0.0) + weight
         # The sum bounds the tries where each restart of a host brings a new name.
         return self._losses[name] > 0.999 or sum(self._losses.values()) > 1.999 * workers
+
+    @property
+    def has_losses(self) -> bool:
+        return bool(self._losses)
 
     def forgive(self, name: str) -> None:
         del self.failures[name]
