@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from grainflow.flow import AsyncFlow, Flow
     from grainflow.futures.executor import Executor
     from grainflow.job import Job, RoundHandle
+    from grainflow.journal.reading import read_checkpoint
     from grainflow.options import GangOptions, Options
     from grainflow.round import Round, WorkerTimes
     from grainflow_protocol.broadcast import Broadcast
@@ -70,6 +71,7 @@ _LOADED_ON_USE = {
     "files": "grainflow_protocol.files.inputs",
     "output": "grainflow_protocol.files.outputs",
     "partial": "grainflow.engine.partial",
+    "read_checkpoint": "grainflow.journal.reading",
 }
 
 __all__ = [
@@ -123,6 +125,7 @@ __all__ = [
     "files",
     "output",
     "partial",
+    "read_checkpoint",
     "rng",
     "seed",
 ]

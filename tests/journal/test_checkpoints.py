@@ -254,5 +254,5 @@ def test_bad_paths_are_named(client, tmp_path):
     for path, message in (tmp_path, "is not a file"), (tmp_path / "no" / "file", "folder that does not exist"):
         with pytest.raises(gf.CheckpointError, match=message):
             client.map(abs, [1], checkpoint=path)
-    with pytest.raises(TypeError, match="checkpoint must be a file's path"):
+    with pytest.raises(TypeError, match="checkpoint must be a path"):
         client.map(abs, [1], checkpoint=True)

@@ -42,11 +42,12 @@ def prepare(
         return call.submission(call.wrap(items), call.seed or os.urandom(8))
 
     from grainflow.journal.checkpoint import Checkpoint
+    from grainflow.journal.keyed import KeyedCheckpoint
 
     sources.check_iterable(items)
     if isinstance(items, set | frozenset):
         raise TypeError("a set has another order in each run, so it cannot be checkpointed: pass sorted(items)")
-    checkpoint = Checkpoint(os.fspath(path))
+    checkpoint = (Checkpoint if key is None else KeyedCheckpoint)(os.fspath(path))
     try:
         return call.resumed_from(checkpoint, items)
     except BaseException:
@@ -79,6 +80,8 @@ class _Call:
             raise ValueError("mended lets a changed function go on from its checkpoint, and none is given")
         self.kind, self.function, self.reduce, self.is_async, self.fields = kind, function, reduce, is_async, fields
         self.keys: list[str] | None = None
+        # A checkpoint keeps keyed results one by one, so the client must be the one to join them.
+        self.workers_reduce = None if "key" in options and "checkpoint" in options else reduce
         self.seed = _seed_bytes(options.get("seed"))
 
     def wrap(self, items: Any) -> sources.Items:
@@ -105,7 +108,7 @@ class _Call:
             paced=kind == "stream" or (kind == "whole" and reduce is not None),
             rounds=kind == "rounds",
             state=self.state,
-            reduces=reduce is not None,
+            reduces=self.workers_reduce is not None,
             reproducible=options.get("reproducible", True),
             lanes=lanes_of(options),
             indexed=items.indices is not None,
@@ -121,22 +124,25 @@ class _Call:
         )
         # A stream raises an error when its reader gets there, as a loop would.
         tolerated = options.get("max_errors") if self.returns_errors else None if kind == "stream" else 0
-        program = pickling.dump_program(Program(function, options.get("setup"), reduce, items.indices, Definitions()))
-        return Submission(spec, program, items, tolerated, options, reduce)
+        program = Program(function, options.get("setup"), self.workers_reduce, items.indices, Definitions())
+        return Submission(spec, pickling.dump_program(program), items, tolerated, options, reduce)
 
     def resumed_from(self, checkpoint: Checkpoint, items: Any) -> Submission:
         """Raises `CheckpointError` if the journal is another call's."""
         from grainflow.journal.identity import Description
+        from grainflow.journal.keyed import KeyedCheckpoint
 
         if self.kind == "rounds" and not sources.is_sequence(items):
             items = [values.detach(item) for item in items]  # an iterator may reuse what it yields
         known = items if sources.is_sequence(items) else None
         # Journals store these three names and the phrases of `_describe`, so they must not change.
-        code = {"the function": self.function, "setup": self.options.get("setup"), "reduce": self.reduce}
+        code = {"the function": self.function, "setup": self.options.get("setup"), "reduce": self.workers_reduce}
         vectorize, is_mended = self.options.get("vectorize"), self.options.get("mended", False)
         seed = checkpoint.identity.check_call(
-            Description(self._describe(), code, known, self.seed, vectorize, is_mended)
+            Description(self._describe(), code, known if self.keys is None else None, self.seed, vectorize, is_mended)
         )
+        if isinstance(checkpoint, KeyedCheckpoint):
+            checkpoint.note_items(items, self.keys or [], is_vectorized=bool(vectorize))
         source = self.wrap(checkpoint.watched(items) if known is None else items)
         unfinished: list[Block] = []
         if isinstance(source, sources.IteratorItems):
@@ -146,8 +152,8 @@ class _Call:
 
     def _describe(self) -> str:
         """Calls that this describes alike can share a journal."""
-        what = "a map" if self.reduce is None else "a reduction"
-        if self.reduce is not None and not self.options.get("reproducible", True):
+        what = "a map with key=" if self.keys is not None else "a map" if self.reduce is None else "a reduction"
+        if self.workers_reduce is not None and not self.options.get("reproducible", True):
             what += " with reproducible=False"
         of = {State.NONE: "a function", State.REBUILT: "a rebuildable Grain", State.CARRIED: "a Grain"}[self.state]
         return f"rounds of {what} by {of}" if self.kind == "rounds" else what

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.round import Round
 from grainflow.shipping import pickling
 from grainflow_protocol import failures, payloads, program, values
+from grainflow_protocol.files import keyed_results
 from grainflow_protocol.tree import new_fold
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
@@ -26,6 +28,17 @@ from grainflow_protocol.wire.spans import Spans
 _COMPACT_AT_BYTES = 16 * limits.MIB
 _MERGE_AT_COUNT = 512
 _MERGE_AT_BYTES = 512 * limits.MIB
+
+
+class _Unopened:
+    """Unpickles as the one result in a dump. Loading that here would move its arrays to the host."""
+
+    def __init__(self, parts: Payload) -> None:
+        self._listed = payloads.Frozen(None)
+        self._listed.parts = [bytes(parts[0]), *parts[1:]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._listed, 0)
 
 
 class ReduceCall(RoundCall):
@@ -54,13 +67,23 @@ class ReduceCall(RoundCall):
         message = arrival.message
         assert isinstance(message, Results)
         self._credit.append(arrival._replace(payload=()))
-        if message.on_device:
+        if not self.ledger.spec.reduces:
+            self._take_keyed(message, arrival.payload)
+        elif message.on_device:
             self._from_devices.append(arrival.payload)
         else:
             for node in results.load(iter(arrival.payload), message, message.spans[0][0], message.spans[-1][1]):
                 _reducing(self._fold.add, *node)
         for span in message.spans:
             self._taken.add(*span)
+
+    def _take_keyed(self, message: Results, payload: Payload) -> None:
+        """Each result is a leaf of the same tree."""
+        for (start, stop), (parts, on_device) in zip(message.spans, keyed_results.split(payload), strict=True):
+            if on_device:
+                self._from_devices.append(payloads.dump([(start, 1, _Unopened(parts))]))
+            else:
+                _reducing(self._fold.add, start, 1, *results.load(iter(parts), message, start, stop))
 
     def _compact_checkpoint(self) -> None:
         """Partial values would pile up in the journal, where their sum takes the room of a few."""

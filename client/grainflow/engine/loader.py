@@ -57,10 +57,11 @@ class Loader:
         self.connection = connection
         self.items, self.checkpoint = submission.items, submission.checkpoint
         self.options, self.reduce = submission.options, submission.reduce
+        self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
         try:
             self.assets = assets or connection.asset_store.for_job()
             if self.checkpoint is not None:
-                self.checkpoint.claim(self.assets)
+                self.checkpoint.claim(self.assets, self.outputs)
         except BaseException:
             self.close_checkpoint()
             raise
@@ -71,7 +72,6 @@ class Loader:
         if self.items.is_iterator:
             self.ledger.keep_items(submission.unfinished_blocks, self.items.count)
         self.ledger.on_request = self._ensure_served
-        self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
         self._callers: set[int] = set()  # the threads that are waiting for this job
         self._serving = threading.Lock()
 
@@ -154,12 +154,12 @@ class Loader:
     def outputs(self) -> OutputFolder:
         from grainflow.shipping.outputs import OutputFolder
 
-        is_durable, spec = self.checkpoint is not None, self.ledger.spec
-        return OutputFolder(self._outputs_path, is_durable=is_durable, first_try_wins=spec.speculate)
+        is_durable, speculates = self.checkpoint is not None, self.options.get("speculate", False)
+        return OutputFolder(self._outputs_path, is_durable=is_durable, first_try_wins=speculates)
 
     def discard_drafts(self) -> None:
         """Remove the parts of outputs that will never be whole. Call without the lock, once a round is over."""
-        if "outputs" in self.__dict__:
+        if "outputs" in self.__dict__ and self.outputs.is_used:
             with self._serving:
                 self.outputs.discard_drafts()
 
@@ -175,6 +175,8 @@ class Loader:
             case transfers.Describe():
                 answer: object = inputs.describe(request)
             case _:
+                if self.checkpoint is not None:
+                    self.checkpoint.before_delivery(request.commits)
                 answer = self.outputs.deliver(request, payload[1:])
         return Asset(want.job, want.key), [msgspec.msgpack.encode(answer)]
 

@@ -10,13 +10,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from grainflow.journal.contents import Contents
 from grainflow.journal.database import FORMAT, SNAPSHOT_STEP, Database, Header, Record
 from grainflow.journal.identity import Identity, refusal
 from grainflow.journal.writer import Writer
 from grainflow.ledger.round import Recalled, RoundLedger
 from grainflow.shipping.assets import JobAssets
 from grainflow.shipping.items import Block, IteratorItems
+from grainflow.shipping.outputs import OutputFolder, remove_abandoned
 from grainflow_protocol.errors import CheckpointError
+from grainflow_protocol.files.transfers import Commit
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import Results, RoundSpec
@@ -24,9 +27,10 @@ from grainflow_protocol.wire.spans import Span, Spans
 
 _BACKLOG_BYTES = 256 * limits.MIB
 _JOINED_BYTES = 4 * limits.MIB
+_LAST_DIGESTS_S = 2.0  # how long the end of a job waits for its files to be hashed
 
 
-def _step(round: RoundSpec) -> int:
+def step_of(round: RoundSpec) -> int:
     return 2 * round.number + (not round.collect)
 
 
@@ -67,13 +71,16 @@ class Checkpoint:
         self._noted_step = -1
         self._matches = False
         self._pending = _Pending()
+        self._contents = Contents()
         self._writer = Writer(self.path, self._pending.flush)
+        weakref.finalize(self, self._contents.close)
         weakref.finalize(self, self._writer.close)
         try:
             format, facts, self._last_step = self._writer.now(lambda it: (it.format, it.facts(), it.last_step()))
             if self._last_step < 0:
                 format, facts = FORMAT, {}  # the journal holds no work yet, so any job may take it
-            self.identity = Identity(self.path, format, facts)
+            self._contents.digests |= self._writer.now(Database.digests) if facts else {}
+            self.identity = Identity(self.path, format, facts, self._contents)
         except BaseException:
             self.close()
             raise
@@ -93,14 +100,17 @@ class Checkpoint:
         self.is_recording = False
 
     def close(self) -> None:
-        self._writer.close()
+        try:
+            self._contents.close(_LAST_DIGESTS_S)
+        finally:
+            self._writer.close()
 
     def check_written(self) -> None:
         """Raise a failure to write, unless a call already has."""
         if self.error is not None and self.error.__traceback__ is None:
             raise self.error
 
-    def claim(self, assets: JobAssets) -> None:
+    def claim(self, assets: JobAssets, outputs: OutputFolder) -> None:
         """The last check, and then the first write."""
         self.identity.check_assets(assets)
         facts, is_empty = dict(self.identity.facts), self._last_step < 0
@@ -115,11 +125,16 @@ class Checkpoint:
         writer = self._writer  # and not `self`, which must be free to be collected
         writer.now(write)
         self.identity.save = lambda facts: writer.later(lambda database: database.set_facts(facts))
+        self._contents.save_with(lambda digests: writer.later(lambda database: database.add_digests(digests)))
+        remove_abandoned(outputs.path)  # even if no grain is left to run
+
+    def before_delivery(self, commits: list[Commit]) -> None:
+        """These outputs are about to be put in place. Call without the lock."""
 
     def watched(self, items: Iterable[Any]) -> Iterator[Any]:
         digest, digest_item, (earlier_count, earlier_digest) = b"", self.identity.digest_item, self._read_earlier
         for count, item in enumerate(items, 1):
-            digest = hashlib.blake2b(digest + digest_item(item), digest_size=16).digest()
+            digest = hashlib.blake2b(digest + digest_item(item, count - 1), digest_size=16).digest()
             self._read = count, digest
             if count == earlier_count:
                 self._matches = digest.hex() == earlier_digest
@@ -129,7 +144,7 @@ class Checkpoint:
         """Read a `watched` iterator as far as the journal's run did. Returns the blocks that still lack a result."""
         count, _ = self._read_earlier
         missing = Spans([(0, limits.GRAINS)])
-        for span in _done(self._headers(_step(RoundSpec())))[0]:
+        for span in without_repeats(self._headers(step_of(RoundSpec())))[0]:
             missing.remove(*span)
         unfinished: list[Block] = []
         while items.count < count and items.total is None:
@@ -147,8 +162,8 @@ class Checkpoint:
 
     def recall(self, round: RoundSpec, arguments: str, *, lazily: bool) -> tuple[Spans, deque[Recalled]]:
         """The grains of this round that are done, and their results by lowest index."""
-        step = _step(round)
-        done, headers = _done(self._headers(step))
+        step = step_of(round)
+        done, headers = without_repeats(self._headers(step))
         if headers and self._writer.now(lambda database: database.arguments(step)) != arguments:
             raise refusal(self.path, f"has round {round.number} with other arguments")
 
@@ -167,7 +182,7 @@ class Checkpoint:
     def keep(self, round: RoundSpec, arguments: str, results: Results, payload: Payload, *, can_join: bool) -> None:
         # Copied now, since the user's arrays will share these buffers.
         record = Record(results.spans, results.on_device, list(map(bytes, payload)))
-        step, pending, read = _step(round), self._pending, self._read
+        step, pending, read = step_of(round), self._pending, self._read
         is_new, self._noted_step = step != self._noted_step, step
         if is_new:
             self.kept_bytes = 0
@@ -198,7 +213,7 @@ class Checkpoint:
         for message, payload, _, _ in round.arrivals:
             if isinstance(message, Results):
                 records.append(Record(message.spans, message.on_device, list(map(bytes, payload))))
-        step = _step(round.spec)
+        step = step_of(round.spec)
         self._writer.later(lambda database: database.replace(step, records))
         self.kept_bytes = 0
 
@@ -217,7 +232,7 @@ class Checkpoint:
         return [(*record.spans[0], record.parts) for record in records]
 
 
-def _done(headers: list[tuple[int, Header]]) -> tuple[Spans, list[tuple[int, Header]]]:
+def without_repeats(headers: list[tuple[int, Header]]) -> tuple[Spans, list[tuple[int, Header]]]:
     """The grains that these records cover, and the records less those that repeat another."""
     spans = sorted(span for _, header in headers for span in header.spans)
     done = Spans(spans)

@@ -34,6 +34,11 @@ _SCHEMA = (
     "CREATE TABLE pieces (record INTEGER NOT NULL, data BLOB NOT NULL)",
     "CREATE INDEX pieces_by_record ON pieces (record)",
 )
+_SINCE_FORMAT_2 = (
+    "CREATE TABLE keys (record INTEGER PRIMARY KEY, key BLOB NOT NULL, step INTEGER NOT NULL, basis BLOB NOT NULL)",
+    "CREATE UNIQUE INDEX keys_by_key ON keys (key, step)",
+    "CREATE TABLE contents (stamp BLOB PRIMARY KEY, digest BLOB NOT NULL) WITHOUT ROWID",
+)
 
 
 class Record(NamedTuple):
@@ -47,6 +52,22 @@ class Header(msgspec.Struct, array_like=True, gc=False):
     on_device: bool
     sizes: list[int]  # of the parts
     crc: int  # of the parts, end to end
+
+
+class Basis(msgspec.Struct, array_like=True, gc=False):
+    """What a keyed result came from, and what came with it."""
+
+    item: bytes  # a digest
+    stamps: list[bytes]  # of the item's files
+    outputs: list[bytes]
+
+
+class Saved(NamedTuple):
+    """A keyed result, but for its parts."""
+
+    id: int  # of its record
+    header: Header
+    basis: Basis
 
 
 _Digest = Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")]
@@ -66,13 +87,15 @@ class _Facts(msgspec.Struct):
 
 
 _decode_header = msgspec.msgpack.Decoder(Header).decode
+_decode_basis = msgspec.msgpack.Decoder(Basis).decode
 
 
 class Database:
     """Holds the file's lock from opening to closing. Changes last only once they are committed."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, original: str = "") -> None:
+        """If the file is a copy, errors name its `original`."""
+        self.path, self._name = path, original or path
         self.format = FORMAT
         if os.path.exists(path) and not os.path.isfile(path):
             raise self._refusal("is not a file")
@@ -101,7 +124,7 @@ class Database:
             self._check(owner, version, is_short=size < pages * page_bytes)
             self.format = version
         run("BEGIN EXCLUSIVE")
-        for statement in () if size else (f"PRAGMA application_id = {APPLICATION_ID}", *_SCHEMA):
+        for statement in () if size else (f"PRAGMA application_id = {APPLICATION_ID}", *_SCHEMA, *_SINCE_FORMAT_2):
             run(statement)
 
     def _check(self, owner: int, version: int, *, is_short: bool) -> None:
@@ -115,11 +138,11 @@ class Database:
             raise self.damage()
         # The statistics that SQLite's own tools may add are harmless.
         schema = {row[0] for row in self._sql.execute("SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'")}
-        if schema != set(_SCHEMA[1:]):
+        if schema != {*_SCHEMA[1:], *(_SINCE_FORMAT_2 if version > 1 else ())}:
             raise self.damage()
 
     def _refusal(self, what: str) -> CheckpointError:
-        return CheckpointError(f"the checkpoint {self.path!r} {what}. It was left as it is")
+        return CheckpointError(f"the checkpoint {self._name!r} {what}. It was left as it is")
 
     def damage(self) -> CheckpointError:
         return self._refusal("is cut short or damaged")
@@ -130,7 +153,9 @@ class Database:
 
     def clear(self) -> None:
         """Make it an empty journal of today's format."""
-        for table in "facts", "rounds", "records", "pieces":
+        for statement in _SINCE_FORMAT_2 if self.format == 1 else ():
+            self._sql.execute(statement)
+        for table in "facts", "rounds", "records", "pieces", "keys", "contents":
             self._sql.execute(f"DELETE FROM {table}")
         self._sql.execute(_SCHEMA[0])
         self.format = FORMAT
@@ -168,6 +193,9 @@ class Database:
         (step,) = self._sql.execute("SELECT max(step) FROM records").fetchone()
         return -1 if step is None else int(step)
 
+    def has_records(self, step: int) -> bool:
+        return self._sql.execute("SELECT 1 FROM records WHERE step = ?", (step,)).fetchone() is not None
+
     def arguments(self, step: int) -> str:
         """Of a step that has records."""
         row = self._sql.execute("SELECT arguments FROM rounds WHERE step = ?", (step,)).fetchone()
@@ -176,7 +204,7 @@ class Database:
     def set_arguments(self, step: int, digest: str) -> None:
         self._sql.execute("INSERT OR REPLACE INTO rounds VALUES (?, ?)", (step, self._sealed(step, digest)))
 
-    def add(self, step: int, record: Record) -> None:
+    def add(self, step: int, record: Record) -> int | None:
         body = memoryview(b"".join(record.parts))
         header = Header(record.spans, record.on_device, list(map(len, record.parts)), zlib.crc32(body))
         encoded = msgspec.msgpack.encode(header)
@@ -184,6 +212,7 @@ class Database:
         id = self._sql.execute("INSERT INTO records (step, header, crc) VALUES (?, ?, ?)", row).lastrowid
         for start in range(0, len(body), _PIECE_BYTES):
             self._sql.execute("INSERT INTO pieces VALUES (?, ?)", (id, body[start : start + _PIECE_BYTES]))
+        return id
 
     def replace(self, step: int, records: list[Record]) -> None:
         self._sql.execute("DELETE FROM pieces WHERE record IN (SELECT id FROM records WHERE step = ?)", (step,))
@@ -207,6 +236,51 @@ class Database:
             edges = itertools.pairwise(itertools.accumulate(header.sizes, initial=0))
             records.append(Record(header.spans, header.on_device, [body[start:stop] for start, stop in edges]))
         return records
+
+    def put(self, key: str, step: int, basis: Basis, record: Record) -> None:
+        """It takes the place of that key's earlier result."""
+        self.drop(key, step, step)
+        id, name = self.add(step, record), _encoded(key)
+        row = id, name, step, _with_crc(b"%r %b" % (id, name), msgspec.msgpack.encode(basis))
+        self._sql.execute("INSERT INTO keys VALUES (?, ?, ?, ?)", row)
+
+    def drop(self, key: str, first_step: int, last_step: int) -> None:
+        query = "SELECT record FROM keys WHERE key = ? AND step BETWEEN ? AND ?"
+        for row in self._sql.execute(query, (_encoded(key), first_step, last_step)).fetchall():
+            for table, column in ("keys", "record"), ("pieces", "record"), ("records", "id"):
+                self._sql.execute(f"DELETE FROM {table} WHERE {column} = ?", row)
+
+    def saved(self, step: int) -> dict[str, Saved]:
+        headers, found = dict(self.headers(step)), {}
+        query = "SELECT id, key, basis FROM records JOIN keys ON record = id WHERE records.step = ?"
+        for id, key, stored in self._sql.execute(query, (step,)):
+            basis = self._without_crc(isinstance(key, bytes) and b"%r %b" % (id, key), stored)
+            found[key.decode(errors="surrogatepass")] = Saved(id, headers[id], _decode_basis(basis))
+        if len(found) != len(headers):
+            raise self.damage()
+        return found
+
+    def digests(self) -> dict[bytes, bytes]:
+        """Of files, by their stamps."""
+        rows = self._sql.execute("SELECT stamp, digest FROM contents") if self.format > 1 else ()
+        return {stamp: self._without_crc(stamp, stored) for stamp, stored in rows}
+
+    def add_digests(self, digests: dict[bytes, bytes]) -> None:
+        rows = [(stamp, _with_crc(stamp, digest)) for stamp, digest in digests.items()]
+        self._sql.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?)", rows)
+
+    def _without_crc(self, key: object, stored: object) -> bytes:
+        if not isinstance(key, bytes) or not isinstance(stored, bytes) or _with_crc(key, stored[:-4]) != stored:
+            raise self.damage()
+        return stored[:-4]
+
+
+def _encoded(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")  # a file's name need not be valid Unicode
+
+
+def _with_crc(key: bytes, value: bytes) -> bytes:
+    return value + zlib.crc32(value, zlib.crc32(key)).to_bytes(4)
 
 
 def is_journal(content: bytes) -> bool:

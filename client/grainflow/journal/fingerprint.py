@@ -17,9 +17,11 @@ import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from grainflow.journal.contents import Contents
 from grainflow.journal.uses import Reads, Uses, reads_of
 from grainflow_protocol import payloads
 from grainflow_protocol.broadcast import Broadcast
+from grainflow_protocol.files.inputs import File
 from grainflow_protocol.reducers import loaders
 from grainflow_protocol.wire import limits
 
@@ -58,13 +60,15 @@ def _name_of(code: Any) -> str:
 class Fingerprinter:
     """Its public fields collect what it has met."""
 
-    def __init__(self) -> None:
+    def __init__(self, contents: Contents | None = None) -> None:
         self.uses = Uses()
         self.has_new_uses = False
         self.classes: dict[str, type] = {}  # those that travel by value, by name
         self.broadcasts: dict[str, Broadcast[Any]] = {}  # by fingerprint
         self.unknown: set[str] = set()  # what could not be taken apart
         self._pickler = payloads.Dump(None)
+        self._contents = contents or Contents()
+        self._function: Any = None  # the job's own
         self._noted: set[object] = set()
         self._met_classes: dict[int, type] = {}  # by id
         self._item_classes: _Known = {}
@@ -78,15 +82,20 @@ class Fingerprinter:
         self._pickler = payloads.Dump(None)  # it remembers some of what it has seen
         return self._walk(value, {})
 
-    def of_item(self, item: Any) -> bytes:
-        """For one of many items. Their classes are taken apart only once."""
+    def of_item(self, item: Any, files: dict[File, int] | None = None) -> bytes:
+        """For one of many items. Their classes are taken apart only once.
+
+        Given `files`, it numbers the item's own files there, and leaves their content out.
+        """
         if type(item) in _SCALARS:
             return _plain(item)
-        return self._walk(item, {}, self._item_classes)
+        return self._walk(item, {}, self._item_classes, files)
 
     def parts_of(self, role: str, code: Any) -> dict[str, str]:
         """A digest for the code, and one for each name that it uses, so that a difference can be named."""
         parts: dict[str, Any] = {f"the code of {role}": code}
+        if role == "the function":
+            self._function = code
         if isinstance(code, types.FunctionType | type) and self._is_copied(code):
             if isinstance(code, type):
                 self._note_class(code)
@@ -98,7 +107,9 @@ class Fingerprinter:
         known: _Known = {}
         return {name: self._walk(value, known).hex() for name, value in parts.items()}
 
-    def _walk(self, root: Any, known: _Known, classes: _Known | None = None) -> bytes:
+    def _walk(
+        self, root: Any, known: _Known, classes: _Known | None = None, files: dict[File, int] | None = None
+    ) -> bytes:
         """It keeps a stack of its own, since recursion would give up on values that can still be pickled."""
         stack: list[tuple[Any, list[bytes], Iterator[Any]]] = []
         parts, inner = [b""], iter([root])
@@ -106,6 +117,12 @@ class Fingerprinter:
             for value in inner:
                 if type(value) in _SCALARS:
                     parts.append(_plain(value))
+                elif File in type(value).__mro__:
+                    # A class is taken apart once for all items, so its files belong to none of them.
+                    if files is None or any(isinstance(outer, type) for outer, _, _ in stack):
+                        parts.append(_plain(("file", value.name, self._contents.digest(value))))
+                    else:
+                        parts.append(_plain(("file", value.name, files.setdefault(value, len(files)))))
                 elif met := known.get(id(value)) or (classes and classes.get(id(value))):
                     parts.append(_plain(("cycle", len(stack) - met[0])) if isinstance(met[0], int) else met[0])
                 else:
@@ -162,7 +179,11 @@ class Fingerprinter:
         if issubclass(kind, Broadcast):
             return self._of_broadcast(value), ()
         if issubclass(kind, enum.Enum):
-            return b"enum", (kind, value._name_, value._value_)
+            own = vars(value) if self._is_copied(kind) else {}
+            extra = {name: each for name, each in own.items() if not (name.startswith("_") and name.endswith("_"))}
+            return b"enum", (kind, value._name_, value._value_, extra)
+        if callable(getattr(kind, "input_files", None)) and value is not self._function:
+            self.unknown.add("the inputs of a command that is not itself the job's function")
         if issubclass(kind, types.ModuleType):
             return self._open_module(value, None)
         if (kind is types.FunctionType or issubclass(kind, type)) and self._is_copied(value):

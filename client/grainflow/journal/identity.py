@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
@@ -11,16 +12,19 @@ from typing import Any, NamedTuple
 import msgspec
 
 from grainflow.journal import fingerprint_v1, pickled_names
+from grainflow.journal.contents import Contents
 from grainflow.journal.dependencies import Dependencies, Survey, differences
-from grainflow.journal.fingerprint import Fingerprinter
+from grainflow.journal.fingerprint import Fingerprinter, digest_of
 from grainflow.journal.uses import Uses
 from grainflow.shipping.assets import JobAssets
 from grainflow_protocol.errors import CheckpointError
+from grainflow_protocol.files.inputs import File
 from grainflow_protocol.wire.dialer import PYTHON
 
 log = logging.getLogger("grainflow")
 
 _MOST_NAMED = 8
+_BY_KEY = "A checkpoint that is begun with key= lets items and their files change. "
 
 
 class Description(NamedTuple):
@@ -28,7 +32,7 @@ class Description(NamedTuple):
 
     kind: str
     code: dict[str, Any]  # by role
-    items: Any  # `None` for an iterator
+    items: Any  # `None` for an iterator, and for items that go by key
     seed: bytes | None
     vectorize: int | None
     is_mended: bool
@@ -46,11 +50,12 @@ def _listed(names: list[str]) -> str:
 class Identity:
     """A journal of format 1 is checked as it was when it was written: by its values, and by nothing else."""
 
-    def __init__(self, path: str, format: int, facts: dict[str, Any]) -> None:
+    def __init__(self, path: str, format: int, facts: dict[str, Any], contents: Contents) -> None:
         self.facts = dict(facts)
         self.save: Callable[[dict[str, Any]], None] | None = None  # for facts that are learned once the job is open
         self._path, self._earlier = path, facts
-        self._fingerprints = fingerprint_v1.Fingerprinter() if format == 1 else Fingerprinter()
+        self._fingerprints = fingerprint_v1.Fingerprinter() if format == 1 else Fingerprinter(contents)
+        self._input_files: Callable[[Any, int], list[File]] | None = None  # of a command
         self._is_mended = False
         self._named: set[str] = set()
         self._said: set[str] = set()
@@ -65,7 +70,9 @@ class Identity:
         if call.vectorize and isinstance(fingerprints, Fingerprinter):
             code["vectorize"] = fingerprints.of(call.vectorize).hex()
         seed = call.seed or bytes.fromhex(self._earlier.get("seed", "")) or os.urandom(8)
-        items = None if call.items is None else [len(call.items), fingerprints.of(call.items).hex()]
+        if hasattr(type(function := call.code["the function"]), "input_files"):
+            self._input_files = function.input_files
+        items = None if call.items is None else [len(call.items), self._digest_items(call.items).hex()]
         self.facts |= {"kind": call.kind, "code": code, "python": PYTHON, "items": items, "seed": seed.hex()}
         self.facts.setdefault("classes", {})
         if self._earlier:
@@ -73,13 +80,24 @@ class Identity:
         self._name_classes()
         return seed
 
+    def _digest_items(self, items: Any) -> bytes:
+        if self._input_files is not None:
+            items = [(item, self._files_for(item, index)) for index, item in enumerate(items)]
+        return self._fingerprints.of(items)
+
+    def _files_for(self, item: Any, index: int) -> list[File]:
+        if self._input_files is not None:
+            with contextlib.suppress(Exception):  # the grain meets the same error, and fails alone
+                return self._input_files(item, index)
+        return []
+
     def _compare(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         if ours["kind"] != theirs["kind"]:
             raise refusal(self._path, f"is of {theirs['kind']}, and this is {ours['kind']}")
         if ours["items"] != theirs["items"]:
             was, now = (f"{facts['items'][0]:,}" if facts["items"] else "an iterator" for facts in (theirs, ours))
             how = f"as many ({now}), but not the same" if was == now else f"it had {was}, and this call has {now}"
-            raise refusal(self._path, f"is of other items: {how}")
+            raise refusal(self._path, f"is of other items: {how}", _BY_KEY)
         if ours["seed"] != theirs["seed"]:
             raise refusal(self._path, "is of another seed", "Leave seed out to use the journal's. ")
         self._refuse_changes(differences(ours["code"], theirs["code"]))
@@ -120,12 +138,21 @@ class Identity:
             self._learn()
             return digest
 
-    def digest_item(self, item: Any) -> bytes:
+    def digest_item(self, item: Any, index: int) -> bytes:
         with self._lock:
-            digest = self._fingerprints.of_item(item)
+            digest = self._fingerprints.of_item((item, self._files_for(item, index)) if self._input_files else item)
             if self._fingerprints.has_news:
                 self._learn()
             return digest
+
+    def digest_keyed_item(self, item: Any, index: int) -> tuple[bytes, list[File]]:
+        """A digest that leaves out the content of the item's files, and those files."""
+        assert isinstance(self._fingerprints, Fingerprinter)
+        files: dict[File, int] = {}
+        digest = self._fingerprints.of_item((item, self._files_for(item, index)) if self._input_files else item, files)
+        if self._fingerprints.classes or self._fingerprints.broadcasts:
+            self._learn()
+        return digest_of(digest), list(files)
 
     def _note_import(self, name: str) -> None:
         """A worker imports a module. If no statement accounts for that, any part of the package may be used."""

@@ -22,10 +22,14 @@ class Archive(NamedTuple):
     payload: Payload
 
 
+def tick_ns(status: os.stat_result) -> int:
+    """How coarse the clock of a file's times may be."""
+    return 20_000_000 if status.st_mtime_ns % 1_000_000_000 else 2_000_000_000
+
+
 def stamp(status: os.stat_result) -> object:
     """Differs after any change. A very fresh one equals no other, since the clock is too coarse to tell."""
-    tick_ns = 20_000_000 if status.st_mtime_ns % 1_000_000_000 else 2_000_000_000
-    if abs(time.time_ns() - status.st_mtime_ns) < tick_ns:
+    if abs(time.time_ns() - status.st_mtime_ns) < tick_ns(status):
         return object()
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 

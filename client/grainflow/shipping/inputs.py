@@ -7,6 +7,7 @@ import errno
 import hashlib
 import os
 import stat
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,6 +31,7 @@ class _Digest:
         self._hash: Any = None
         self._offset = self._restarts = 0
         self.text = ""
+        self.lock = threading.Lock()  # a checkpoint hashes on a thread of its own
 
     def advance(self, path: bytes, status: os.stat_result, budget: int) -> int:
         """Hash up to `budget` more bytes, and return how many. Afterwards `text` is set if it is complete."""
@@ -56,8 +58,8 @@ class _Digest:
 class _Lister:
     """Lists paths until it has hashed its share."""
 
-    def __init__(self, budget: int = _HASHED_AT_ONCE_BYTES) -> None:
-        self._budget = budget
+    def __init__(self) -> None:
+        self._budget = _HASHED_AT_ONCE_BYTES
 
     def list(self, path: bytes, offer: inputs.Offer) -> Listing:
         digests: dict[tuple[bytes, bytes], _Digest] = offer.digests or {}
@@ -69,11 +71,13 @@ class _Lister:
                 entries.append(Entry(name, ""))
                 continue
             digest = digests.get((path, name)) or digests.setdefault((path, name), _Digest())
-            self._budget -= digest.advance(_joined(path, name), status, self._budget)
-            if not digest.text:
+            with digest.lock:
+                self._budget -= digest.advance(_joined(path, name), status, self._budget)
+                text = digest.text
+            if not text:
                 return Listing(is_pending=True)
             is_executable = bool(status.st_mode & stat.S_IXUSR)
-            entries.append(Entry(name, digest.text, status.st_size, is_executable, int(status.st_mtime)))
+            entries.append(Entry(name, text, status.st_size, is_executable, int(status.st_mtime)))
         if not entries:
             raise OSError(errno.EINVAL, "It is neither a file nor a folder")
         return Listing(entries)
@@ -113,12 +117,9 @@ def read(request: Read) -> list[Buffer]:
     return parts
 
 
-def content_of(file: inputs.File) -> list[Entry]:
-    """The digests of all that is in it now. Raises `OSError` if it cannot be read."""
-    path, offer = os.fsencode(file.origin), inputs.offer(file.origin)
-    while (listing := _Lister(1 << 62).list(path, offer)).is_pending:
-        pass
-    return listing.entries
+def list_content(file: inputs.File) -> Listing:
+    """The digests of all that is in it now. Ask again while that is pending. Raises `OSError` if it cannot be read."""
+    return _Lister().list(os.fsencode(file.origin), inputs.offer(file.origin))
 
 
 def paths_in(referenced: Iterable[Any]) -> list[bytes]:

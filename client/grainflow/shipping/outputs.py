@@ -63,11 +63,24 @@ class OutputFolder:
         self._is_durable, self._first_try_wins = is_durable, first_try_wins
         self._drafts = self.path / f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}"
         self._troubles: dict[int, OSError] = {}  # by draft
-        self._is_swept = False
+        self.is_used = False
         weakref.finalize(self, _remove_if_ours, self._drafts, os.getpid())
 
     def discard_drafts(self) -> None:
         shutil.rmtree(self._drafts, ignore_errors=True)
+
+    def _claims_of(self, round: int) -> Claims:
+        if round > self._round:
+            self._round, self.claims = round, Claims()  # a round may write over the last one's files
+        return self.claims
+
+    def restore(self, round: int, index: int, names: list[str]) -> None:
+        """These outputs are there from an earlier run, so no other grain may claim them."""
+        self._claims_of(round).add((index, index + 1), 0, names)
+
+    def names_of(self, round: int, index: int) -> list[str]:
+        """The outputs that a grain has delivered. Any thread may ask."""
+        return self.claims.attempts.get((index, index + 1), (0, []))[1] if round == self._round else []
 
     def deliver(self, request: Deliver, parts: Payload) -> list[Trouble | None]:
         for (draft, offset), data in zip(request.pieces, parts, strict=True):
@@ -83,8 +96,8 @@ class OutputFolder:
 
     def _open_drafts(self) -> Path:
         self._drafts.mkdir(parents=True, exist_ok=True)
-        if not self._is_swept:
-            self._is_swept = True
+        if not self.is_used:
+            self.is_used = True
             remove_abandoned(self.path)
         return self._drafts
 
@@ -123,10 +136,8 @@ class OutputFolder:
     def _commit(self, commit: Commit, folders: set[Path]) -> None:
         if commit.round < self._round:
             raise ValueError("Its round has ended")
-        if commit.round > self._round:
-            self._round, self.claims = commit.round, Claims()  # a round may write over the last one's files
         span, names = (commit.start, commit.stop), list(map(checked_name, commit.names))
-        attempt, earlier = self.claims.attempts.get(span, (None, []))
+        attempt, earlier = self._claims_of(commit.round).attempts.get(span, (None, []))
         if attempt == commit.attempt or (attempt is not None and self._first_try_wins):
             return
         for name in names:

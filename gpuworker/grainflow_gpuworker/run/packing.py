@@ -15,6 +15,7 @@ from grainflow_gpuworker.run.stages import pack_snapshot
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import failures, payloads
 from grainflow_protocol.errors import LimitExceeded, PickleError
+from grainflow_protocol.files import keyed_results
 from grainflow_protocol.wire.link import Buffer
 from grainflow_protocol.wire.messages import Cause, plain_text
 
@@ -55,6 +56,11 @@ class ResultPacker:
         try:
             if slice.batch.round.snapshot:
                 parts: list[Buffer] = [pack_snapshot(results, self._backend)]
+            elif slice.keys and type(results[0]) not in _NUMBERS:
+                dump = payloads.Dump(results, device=self._backend)
+                parts = keyed_results.marked(dump.parts, dump.has_device_arrays)
+            elif slice.keys:
+                parts = keyed_results.marked([pickle.dumps(results, 5)], False)
             elif len(results) <= _FEW and _NUMBERS.issuperset(map(type, results)):
                 parts = [pickle.dumps(results, 5)]  # making a `Dump` would take ten times as long
             else:
