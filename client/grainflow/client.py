@@ -150,7 +150,10 @@ class Client:
         return make_broadcast(value)
 
     def upload(self, path: str | os.PathLike[str], *, name: str | os.PathLike[str] | None = None) -> str:
-        """Let later jobs open a file or folder by its relative name, which this returns. They see later edits too."""
+        """Let later jobs open a file or folder by its relative name, which this returns. They see later edits too.
+
+        `upload(".")` lets them open all that is in the current folder. Only files that a host lacks are sent to it.
+        """
         return self._connection.asset_store.upload(path, name)
 
     def on_each_worker(self, fn: Callable[[], R], **options: Unpack[Options]) -> dict[str, R]:

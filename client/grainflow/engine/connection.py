@@ -177,6 +177,7 @@ class Connection:
         self.pump.close()
         for journal in journals:
             journal.close()
+        self.asset_store.close()
         self._inside.discard(self._background_thread)  # a new thread may get its id
 
     def _forget(self, ledger: Ledger) -> None:

@@ -58,6 +58,8 @@ class Loader:
         self.items, self.checkpoint = submission.items, submission.checkpoint
         self.options, self.reduce = submission.options, submission.reduce
         self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
+        if self.checkpoint is not None:
+            connection.asset_store.checkpoints.add(self.checkpoint.path)
         try:
             self.assets = assets or connection.asset_store.for_job()
             if self.checkpoint is not None:
@@ -170,6 +172,8 @@ class Loader:
         if not payload:
             return Asset(want.job, want.key, refusal="the broker is too old to pass files on: upgrade it"), ()
         match request := msgspec.msgpack.decode(payload[0], type=transfers.Request):
+            case transfers.Read([(transfers.UPLOADS, *_), *_]) if self.assets.sent_uploads is not None:
+                return Asset(want.job, want.key), self.assets.sent_uploads.read(request)
             case transfers.Read():
                 return Asset(want.job, want.key), inputs.read(request)
             case transfers.Describe():

@@ -20,10 +20,11 @@ from grainflow.journal.sources import Package, Reach
 from grainflow.journal.uses import Uses
 from grainflow.shipping import versions
 from grainflow.shipping.assets import JobAssets
-from grainflow_protocol import archives
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.script import settings
 
+_HEADER_BYTES = 100  # of an SQLite file
+_DIGITS = 32
 _FINDS_PACKAGE_DATA = {"__file__", "__path__", "__spec__", "resources", "files", "get_data", "pkg_resources"}
 _LISTS_FILES = {"listdir", "scandir", "iterdir", "walk", "glob", "iglob", "rglob"}
 _PARSES_ARGUMENTS = {"parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
@@ -117,22 +118,20 @@ class Survey:
 
     @functools.cached_property
     def _uploads(self) -> dict[str, str]:
-        files = {
-            name.rpartition("/")[0] + "/" * ("/" in name) + path: content
-            for name, archive in self._assets.uploads().items()
-            for path, _, content in archives.unpack(archive.payload)
-        }
-        return self._digests(files)
+        snapshot = self._assets.uploads()
+        files = {name: file.version for name, file in snapshot.files.items()} if snapshot else {}
+        kept = self._without_journals({name: version.read(0, _HEADER_BYTES) for name, version in files.items()})
+        return {name: files[name].digest[:_DIGITS] for name in kept}
 
     def _digests(self, files: dict[str, bytes]) -> dict[str, str]:
-        """Journals and their undo logs are left out. This job's own may still be empty."""
+        """They are made as those of uploads are, so that a module is known among those."""
+        return {path: hashlib.sha256(files[path]).hexdigest()[:_DIGITS] for path in self._without_journals(files)}
+
+    def _without_journals(self, files: dict[str, bytes]) -> list[str]:
+        """The paths, but for journals and their undo logs. This job's own may still be empty."""
         journals = {path for path, content in files.items() if database.is_journal(content)}
         journals |= {path for path in files if path.rpartition("/")[2] == self._journal_name}
-        return {
-            path: digest_of(content).hex()
-            for path, content in files.items()
-            if path.removesuffix("-journal") not in journals
-        }
+        return [path for path in files if path.removesuffix("-journal") not in journals]
 
     def _is_the_script_s(self, path: str) -> bool:
         """The script itself and its logs lie among the files of many projects."""

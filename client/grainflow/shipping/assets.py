@@ -8,8 +8,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -22,7 +21,10 @@ from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import broadcast
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
-from grainflow_protocol.wire.messages import MODULE_KEY, Asset, JobEnvironment, Want, plain_text
+from grainflow_protocol.wire.messages import MODULE_KEY, UPLOADS_KEY, Asset, JobEnvironment, Want, plain_text
+
+if TYPE_CHECKING:
+    from grainflow.shipping.uploads import Snapshot, Uploads
 
 
 class AssetStore:
@@ -35,25 +37,19 @@ class AssetStore:
         self._catalogue = Catalogue()
         self._modules: defaultdict[str, files.Reader] = defaultdict(files.Reader)  # those that workers have asked for
         self._watches: defaultdict[str, Watch] = defaultdict(Watch)
-        self._uploads: dict[str, tuple[str, files.Reader]] = {}  # by relative name, with the path
+        self._uploads: Uploads | None = None
+        self.checkpoints: set[str] = set()  # the paths that this client's jobs write, which uploads leave out
 
     def upload(self, path: str | os.PathLike[str], name: str | os.PathLike[str] | None) -> str:
-        path = os.path.abspath(os.path.expanduser(path))
-        relative = _relative_name(path) if name is None else PurePath(os.path.normpath(name))
-        if relative.is_absolute() or not relative.parts or ".." in relative.parts:
-            raise ValueError(f"an upload needs a relative name such as 'data', not {str(relative)!r}: pass name=")
-        reader = files.Reader()
-        _read_upload(relative.name, path, reader)
+        from grainflow.shipping.uploads import Uploads
+
         with self._lock:
-            for other, (other_path, _) in list(self._uploads.items()):
-                if PurePath(other).is_relative_to(relative):
-                    del self._uploads[other]
-                elif relative.is_relative_to(other):
-                    if PurePath(other_path, relative.relative_to(other)) == PurePath(path):
-                        return relative.as_posix()  # it is already there
-                    raise ValueError(f"{str(relative)!r} would be inside the upload {other!r}: pass another name=")
-            self._uploads[relative.as_posix()] = path, reader
-        return relative.as_posix()
+            uploads = self._uploads = self._uploads or Uploads(self.checkpoints)
+        return uploads.add(path, name, is_local=self._is_local)
+
+    def close(self) -> None:
+        if self._uploads is not None:
+            self._uploads.close()
 
     def module(self, name: str, kept: KeptVersions | None) -> Archive | None:
         with self._lock:
@@ -80,34 +76,33 @@ class AssetStore:
             found = self._catalogue.files_of(name, with_compiled=True)
         return found and files.Reader().read(*found)
 
-    def uploads(self) -> dict[str, Archive]:
+    def uploads(self) -> Snapshot | None:
         """As they are now, whether or not they have to travel."""
-        with self._lock:
-            return {name: _read_upload(PurePath(name).name, *source) for name, source in self._uploads.items()}
+        return None if self._uploads is None else self._uploads.snapshot()
 
     def for_job(self, kept: KeptVersions | None = None) -> JobAssets:
         """As things are now. Only modules that workers have used are looked at, so most jobs pay next to nothing."""
+        folder = b""
+        if self._is_local:
+            with contextlib.suppress(OSError):
+                folder = os.getcwdb()
+        is_in_place = self._uploads is None or (self._is_local and self._uploads.are_in_place())
+        uploaded = None if is_in_place else self.uploads()
         with self._lock:
             modules: dict[str, Archive] = {}
             for name in list(self._modules) if kept is None else {*self._modules, *kept.names()}:
                 with contextlib.suppress(OSError, GrainflowError):  # a worker that wants it will be told why not
                     if (archive := self._module(name, kept)) is not None:
                         modules[name] = archive
-            folder, uploads = b"", self._uploads
-            if self._is_local:
-                with contextlib.suppress(OSError):
-                    folder = os.getcwdb()
-                if all(os.path.abspath(name) == path and os.path.exists(path) for name, (path, _) in uploads.items()):
-                    uploads = {}  # the files are already where grains will look
-            uploaded = {name: _read_upload(PurePath(name).name, *source) for name, source in uploads.items()}
             environment = JobEnvironment(
                 self._client,
                 self._catalogue.text(),
                 {name: archive.digest for name, archive in modules.items()},
-                {name: archive.digest for name, archive in uploaded.items()},
+                {} if uploaded is None else {"all": uploaded.digest},
                 folder,
                 _log_levels(),
                 self._variables.current(),
+                lists_uploads=uploaded is not None,
             )
         return JobAssets(self, environment, modules, uploaded, kept)
 
@@ -121,21 +116,6 @@ def _log_levels() -> dict[str, int]:
     }
 
 
-def _relative_name(path: str) -> PurePath:
-    here = PurePath(os.getcwd())
-    is_below = PurePath(path).is_relative_to(here) and PurePath(path) != here
-    return PurePath(path).relative_to(here) if is_below else PurePath(os.path.basename(path))
-
-
-def _read_upload(name: str, path: str, reader: files.Reader) -> Archive:
-    try:
-        return reader.read(files.walk(name, path, {".git", "__pycache__"}.__contains__), [])
-    except FileNotFoundError:
-        if reader.last is None:
-            raise
-        return reader.last  # it was a temporary file
-
-
 class JobAssets:
     """One job's versions. They never change, so a worker that joins late gets the same as the others."""
 
@@ -144,19 +124,19 @@ class JobAssets:
         store: AssetStore,
         environment: JobEnvironment,
         modules: dict[str, Archive],
-        uploads: dict[str, Archive],
+        uploads: Snapshot | None,
         kept: KeptVersions | None,
     ) -> None:
         self.environment = environment
         self.store = store
         self.on_import: Callable[[str], None] | None = None  # told of each module that a worker asks for by name
         self._modules = modules
-        self._uploads = uploads
+        self.sent_uploads = uploads  # `None` if there are none, or if grains read the client's own files
         self._kept = kept
 
-    def uploads(self) -> dict[str, Archive]:
-        """By relative name, also where grains read the client's own files."""
-        return self._uploads or self.store.uploads()
+    def uploads(self) -> Snapshot | None:
+        """Whether or not they are sent."""
+        return self.sent_uploads or self.store.uploads()
 
     def module(self, name: str) -> Archive | None:
         """The job's version of a top-level module, which is fixed from now on. `None` if workers use their own."""
@@ -181,7 +161,14 @@ class JobAssets:
             if archive is not None and self.on_import is not None:
                 self.on_import(name)
             return Asset(want.job, key, archive.digest if archive else ""), NO_PAYLOAD
-        for archive in (*self._modules.values(), *self._uploads.values()):
+        if self.sent_uploads is not None and key == UPLOADS_KEY:
+            return Asset(want.job, key), [self.sent_uploads.listing]
+        if self.sent_uploads is not None and key == self.sent_uploads.digest:
+            try:
+                return Asset(want.job, key), self.sent_uploads.archive()
+            except (OSError, GrainflowError) as error:
+                return Asset(want.job, key, refusal=plain_text(str(error), 2000)), NO_PAYLOAD
+        for archive in self._modules.values():
             if archive.digest == key:
                 return Asset(want.job, key), archive.payload
         if (handle := broadcast.made.get(key)) is not None:

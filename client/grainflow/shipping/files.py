@@ -34,16 +34,19 @@ def stamp(status: os.stat_result) -> object:
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
 
-def walk(name: str, path: str, skips: Callable[[str], bool]) -> list[Listed]:
+def walk(name: str, path: str, skips: Callable[[str], bool], marks: frozenset[str] = frozenset()) -> list[Listed]:
+    """It leaves out the names that `skips` accepts, and the inner folders that hold one of the names in `marks`."""
     listed = []
-    for each in _walk(name, path, skips, ()):
+    for each in _walk(name, path, skips, marks, ()):
         listed.append(each)
         if len(listed) > limits.SHIPPED_FILES:
             raise LimitExceeded(f"{path} holds more than {limits.SHIPPED_FILES:,} files")
     return listed
 
 
-def _walk(name: str, path: str, skips: Callable[[str], bool], above: tuple[os.stat_result, ...]) -> Iterator[Listed]:
+def _walk(
+    name: str, path: str, skips: Callable[[str], bool], marks: frozenset[str], above: tuple[os.stat_result, ...]
+) -> Iterator[Listed]:
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -53,9 +56,10 @@ def _walk(name: str, path: str, skips: Callable[[str], bool], above: tuple[os.st
     if stat.S_ISREG(status.st_mode):
         yield name, path, status
     elif stat.S_ISDIR(status.st_mode) and not any(os.path.samestat(status, other) for other in above):
-        for inner in sorted(os.listdir(path)):
+        inners = sorted(os.listdir(path))
+        for inner in inners if not above or marks.isdisjoint(inners) else ():
             if not skips(inner):
-                yield from _walk(f"{name}/{inner}", os.path.join(path, inner), skips, (*above, status))
+                yield from _walk(f"{name}/{inner}", os.path.join(path, inner), skips, marks, (*above, status))
 
 
 class Reader:

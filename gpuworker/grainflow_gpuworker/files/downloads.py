@@ -19,6 +19,7 @@ from grainflow_protocol import archives
 from grainflow_protocol.files import transfers
 from grainflow_protocol.files.transfers import Describe, Entry, Listing, Piece, Read
 from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.messages import UPLOADS_KEY
 
 _DRAFTS_AT_ONCE = 64
 _TRIES = 3
@@ -58,6 +59,15 @@ class Downloads:
             listing = None
         raise OSError(errno.EBUSY, "It keeps changing while it is read (on the client)", os.fsdecode(path))
 
+    def copy_uploads(self, folder: str) -> None:
+        """Fill an empty folder with the job's uploads, as they were when it began."""
+        entries = msgspec.msgpack.decode(self._fetcher.fetch(self._handle, UPLOADS_KEY)[1][0], type=list[Entry])
+        folders = [Entry(name, "") for name in {os.path.dirname(entry.name) for entry in entries}]
+        if not self._build(transfers.UPLOADS, folders + entries, folder):
+            names = (os.fsdecode(entry.name) for entry in entries)
+            missing = next(name for name in names if not os.path.exists(os.path.join(folder, name)))
+            raise OSError(errno.EBUSY, transfers.UPLOAD_CHANGED, missing)
+
     def _build(self, path: bytes, entries: list[Entry], target: str) -> bool:
         needs = []
         for entry in entries:
@@ -78,7 +88,7 @@ class Downloads:
             return self.fetch([need for need in needs if not os.path.exists(need.target or "")])
         except OSError as error:
             where = f"{error.strerror} (in this worker's cache, {self._cache.parent})"
-            raise OSError(error.errno, where, os.fsdecode(path)) from None
+            raise OSError(error.errno, where, os.fsdecode(path) or "the uploads") from None
 
     def fetch(self, needs: list[Need]) -> bool:
         """Returns whether each was still as described."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -116,7 +117,7 @@ class Workspaces:
         """Give the job its uploads and its script's settings, and call `load`."""
         place = self._place_of(job)
         if job.spec.environment.uploads and place.uploads is None:
-            place.uploads = self._uploads.take(job.spec.environment, functools.partial(self._files, job))
+            place.uploads = self._uploads.take(job.spec.environment, functools.partial(self._fetch_uploads, job))
             os.chdir(place.uploads.path)
         if not self._surroundings.begin_loading(place.settings):
             return place.script.load_program(load)
@@ -196,6 +197,16 @@ class Workspaces:
         return self._cache.get(
             digest, lambda folder: archives.extract(self._fetcher.fetch(job.handle, digest)[1], folder)
         )
+
+    def _fetch_uploads(self, job: LoadedJob, folder: str) -> None:
+        if job.spec.environment.lists_uploads:
+            from grainflow_gpuworker.files.downloads import Downloads
+
+            Downloads(self._cache, self._fetcher, job.handle).copy_uploads(folder)
+            return
+        for name, digest in job.spec.environment.uploads.items():  # the client or the broker is of 0.1.0
+            with contextlib.closing(self._files(job, digest)) as source:
+                shutil.copytree(source.path, os.path.dirname(archives.inside(folder, name)), dirs_exist_ok=True)
 
     def _namespace_with(self, name: str, may_fetch: bool) -> Namespace | None:
         if (current := self._current_place()) is None:

@@ -13,14 +13,18 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from grainflow_gpuworker.host.cache import Cache, FolderLock
-from grainflow_protocol import archives, broadcast
+from grainflow_protocol import broadcast
 from grainflow_protocol.wire.messages import JobEnvironment
 
 log = logging.getLogger("grainflow")
 
 _FILES = "files"  # the folder within a cache entry
+_FETCHED = "fetched"  # beside it: the files as they came, whose links keep their contents in the cache
+_TIMES = "times"  # beside it: the files' times of change when it was made
+_COPIED_BYTES = 1 << 20
 _SCAN_SHARE = 0.02  # of its time, the most that a job spends on reading the whole folder for outputs
 _SCAN_CREDIT_S = 2.0  # it may use up its share of this much time at once
 _WATCHED_FOLDERS = 16  # those nearest the top are looked at after every slice
@@ -28,17 +32,18 @@ _NAMED = 3
 
 
 class WorkingFolder:
-    """Everything in it that came from the client has one time of change, in the past, so any later change shows."""
+    """Everything in it that came from the client has a time of change in the past, so any later change shows."""
 
     def __init__(self, copy: FolderLock, cache: Cache) -> None:
+        self._copy = copy  # while it is held, the client's next version needs only the files that differ
         source = os.path.join(copy.path, _FILES)
         self._lock = cache.get(os.urandom(32).hex(), lambda entry: _link_tree(source, os.path.join(entry, _FILES)))
         self.path = os.path.join(self._lock.path, _FILES)
         self._mark_ns = os.stat(source).st_mtime_ns
         entries = dict(_entries(self.path))
         self._names = set(entries)
-        self._uploads = {name for name, entry in entries.items() if not entry.is_dir()}
-        self._watched = ["", *sorted(self._names - self._uploads, key=lambda name: name.count("/"))]
+        self._uploads = {name: _changed_ns(entry.path) for name, entry in entries.items() if not entry.is_dir()}
+        self._watched = ["", *sorted(self._names - self._uploads.keys(), key=lambda name: name.count("/"))]
         del self._watched[_WATCHED_FOLDERS:]
         self._scan_at_s = 0.0
         self._kept_at = os.path.join(cache.parent, f"grainflow-files-{os.urandom(6).hex()}")
@@ -55,8 +60,7 @@ class WorkingFolder:
         return sorted(
             name
             for name, entry in entries.items()
-            if not entry.is_dir(follow_symlinks=False)
-            and (name not in self._uploads or _changed_ns(entry.path) != self._mark_ns)
+            if not entry.is_dir(follow_symlinks=False) and _changed_ns(entry.path) != self._uploads.get(name)
         )
 
     def look_for_outputs(self) -> None:
@@ -87,7 +91,7 @@ class WorkingFolder:
         listed = ", ".join(outputs[:_NAMED]) + ", ..." * (len(outputs) > _NAMED)
         return (
             f"grainflow: a job wrote files beside its uploads ({listed}), which neither its client nor the next job "
-            f"will see. {fate}. Return the data or write to an absolute path, and for scratch files use tempfile"
+            f"will see. {fate}. To send a file back, write it to gf.output(name). For scratch files use tempfile"
         )
 
     def clear(self) -> str:
@@ -108,29 +112,28 @@ class Uploads:
         self._cache = cache
         self._spare: dict[int, tuple[dict[str, str], WorkingFolder]] = {}  # by client, with the uploads that it holds
 
-    def take(self, environment: JobEnvironment, files_of: Callable[[str], FolderLock]) -> WorkingFolder:
-        """A folder for one job. `files_of` fetches an upload by its digest."""
+    def take(self, environment: JobEnvironment, fetch: Callable[[str], None]) -> WorkingFolder:
+        """A folder for one job. `fetch` puts the job's uploads in an empty folder."""
         uploads, folder = self._spare.pop(environment.client, (None, None))
         if folder is not None and uploads == environment.uploads and folder.is_unchanged():
             return folder
 
         def fill(entry: str) -> None:
-            top = os.path.join(entry, _FILES)
-            for name, digest in environment.uploads.items():
-                with contextlib.closing(files_of(digest)) as source:
-                    shutil.copytree(source.path, os.path.dirname(archives.inside(top, name)), dirs_exist_ok=True)
+            os.mkdir(fetched := os.path.join(entry, _FETCHED))
+            fetch(fetched)
+            shutil.copytree(fetched, top := os.path.join(entry, _FILES), copy_function=_copy_if_small)
             mark_ns = (int(time.time()) - 2) * 10**9  # some file systems count in whole seconds
-            for path in top, *(each.path for _, each in _entries(top)):
+            for path in top, *(each.path for _, each in _entries(top) if each.is_dir() or each.stat().st_nlink == 1):
                 os.utime(path, ns=(mark_ns, mark_ns))
+            Path(entry, _TIMES).write_text(_times(top))
 
         # The files are read-only, but root can write to one, and so to the host's copy. Then another is made.
         attempt = 0
         while True:
             key = repr((environment.client, environment.uploads, attempt)).encode()
-            with contextlib.closing(self._cache.get(broadcast.digest_of([key]), fill)) as copy:
-                top = os.path.join(copy.path, _FILES)
-                if {_changed_ns(each.path) for _, each in _entries(top)} <= {_changed_ns(top)}:
-                    return WorkingFolder(copy, self._cache)
+            copy = self._cache.get(broadcast.digest_of([key]), fill)
+            if _times(os.path.join(copy.path, _FILES)) == Path(copy.path, _TIMES).read_text():
+                return WorkingFolder(copy, self._cache)
             attempt += 1
 
     def give_back(self, environment: JobEnvironment, folder: WorkingFolder) -> None:
@@ -158,6 +161,18 @@ def _changed_ns(path: str) -> int:
         return os.lstat(path).st_mtime_ns
     except OSError:
         return -1
+
+
+def _times(folder: str) -> str:
+    return ascii(sorted((name, _changed_ns(entry.path)) for name, entry in _entries(folder)))
+
+
+def _copy_if_small(source: str, target: str) -> None:
+    """Equal contents are one file in the cache. Small ones often are equal, and a write must not reach the rest."""
+    if os.path.getsize(source) < _COPIED_BYTES:
+        shutil.copy(source, target)
+    else:
+        _link(source, target)
 
 
 def _link_tree(source: str, target: str) -> None:

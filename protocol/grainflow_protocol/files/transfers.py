@@ -15,6 +15,11 @@ from pathlib import Path
 from msgspec import Struct
 
 PIECE_BYTES = 4 << 20
+UPLOADS = b""  # the path in a `Read` of the job's uploads
+UPLOAD_CHANGED = (
+    "This large upload was edited in place on the client after the job began, so the job's version is gone. "
+    "Run the job again. To change such a file during a job, write a new one and rename it"
+)
 
 Piece = tuple[bytes, bytes, int, int]  # a path, an entry's name, an offset and a size
 Identity = tuple[str, int, int]  # a machine, and a device and an inode there

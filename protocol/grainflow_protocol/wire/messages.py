@@ -172,6 +172,7 @@ class JobEnvironment(Struct, array_like=True, frozen=True):
     folder: bytes = b""  # to work in, where the workers are on the client's machine
     log_levels: dict[str, int] = {}  # by the logger's name, which for the root is empty
     variables: dict[str, bytes | None] = {}  # those that the user has named; None: not set. Never log them
+    lists_uploads: bool = False  # they can be fetched file by file. A broker that cannot relay that drops this field
 
     def has_module(self, name: str) -> bool:
         return f" {name} " in self.importable
@@ -270,6 +271,7 @@ class Close(JobMessage):
 
 
 MODULE_KEY = "module:"
+UPLOADS_KEY = "uploads:"  # answered by an `Entry` of `files/transfers.py` for each uploaded file
 FILES_KEY = "files:"  # and a number that is used once. The payload is a request, as in `files/transfers.py`.
 
 
