@@ -67,5 +67,5 @@ def _forget_all() -> None:
         lock.forget()
 
 
-if IS_NEEDED:
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_all)

@@ -328,7 +328,7 @@ class Job:
             if each.health.is_suspect or each.admission.exclusion is Exclusion.CANNOT_LOAD:
                 continue
             is_about_to_ask = each.admission.waits_for and each.admission.asked_s is None and each.worker.takes_work
-            if each.worker.restart_reason or is_about_to_ask:
+            if is_about_to_ask or each.worker.restart_reason or not each.worker.connection.is_open:
                 return True
             since_s = each.readiness.asked_s if each.readiness.is_preparing else each.admission.blocked_s
             if since_s is not None and now_s - since_s < AWAIT_WORKER_S:
