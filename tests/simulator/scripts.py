@@ -7,8 +7,10 @@ from simulator.work import HostFault, Tally, Work
 
 
 def check_result(work, index, result, offset=0):
-    if isinstance(result, HostFault):
-        is_bad_anyway = index in work.raises | work.hangs | work.kills | work.too_large
+    is_bad_anyway = any(index in bad for bad in (work.raises, work.hangs, work.kills, work.too_large))
+    if isinstance(result, WorkerLost) and "crashes" in work.fails_on.values():
+        assert is_bad_anyway, (index, result)
+    elif isinstance(result, HostFault):
         assert work.may_meet_host_faults or is_bad_anyway, (index, result)
     elif index in work.kills or index in work.hangs or index in work.raises:
         kind = WorkerLost if index in work.kills else GrainTimeout if index in work.hangs else ValueError

@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 
-IS_NEEDED = sys.platform != "win32"  # there SQLite's lock belongs to its own handle
+IS_NEEDED = hasattr(os, "fork")  # on Windows, SQLite's lock belongs to its own handle
 
 _held: set[FileLock] = set()
 
@@ -67,5 +67,5 @@ def _forget_all() -> None:
         lock.forget()
 
 
-if hasattr(os, "register_at_fork"):
+if IS_NEEDED:
     os.register_at_fork(after_in_child=_forget_all)

@@ -63,6 +63,7 @@ class OutputFolder:
         self._is_durable, self._first_try_wins = is_durable, first_try_wins
         self._drafts = self.path / f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}"
         self._troubles: dict[int, OSError] = {}  # by draft
+        self._strays: list[Path] = []  # drafts of the commit under way, which are left if it fails
         self.is_used = False
         weakref.finalize(self, _remove_if_ours, self._drafts, os.getpid())
 
@@ -95,7 +96,8 @@ class OutputFolder:
         return troubles
 
     def _open_drafts(self) -> Path:
-        self._drafts.mkdir(parents=True, exist_ok=True)
+        if not self._drafts.is_dir():
+            self._drafts.mkdir(parents=True)
         if not self.is_used:
             self.is_used = True
             remove_abandoned(self.path)
@@ -128,9 +130,12 @@ class OutputFolder:
         finally:
             for draft in [member.draft for member in commit.members if isinstance(member.draft, int)]:
                 self._troubles.pop(draft, None)
+                self._strays.append(self._drafts / str(draft))
+            while self._strays:
                 with contextlib.suppress(OSError):
-                    (self._drafts / str(draft)).unlink()
-            shutil.rmtree(self._drafts / f"tree-{commit.attempt}", ignore_errors=True)
+                    self._strays.pop().unlink()
+            if any(member.draft is None for member in commit.members):
+                shutil.rmtree(self._drafts / f"tree-{commit.attempt}", ignore_errors=True)
         return None
 
     def _commit(self, commit: Commit, folders: set[Path]) -> None:
@@ -142,40 +147,55 @@ class OutputFolder:
             return
         for name in names:
             self.claims.check(name, span)
-        tree = self._open_drafts() / f"tree-{commit.attempt}"
-        for member in commit.members:
-            self._gather(member, tree / checked_name(member.name))
-        moves = [move for name in names for move in self._moves(tree / name, self.path / name)]
+        if any(member.draft is None for member in commit.members):
+            tree = self._open_drafts() / f"tree-{commit.attempt}"
+            for member in commit.members:
+                self._gather(member, tree / checked_name(member.name))
+            sources = [tree / name for name in names]
+        else:
+            sources = [self._gather(member, None) for member in commit.members]
+        moves = [
+            move for each, name in zip(sources, names, strict=True) for move in self._moves(each, self.path / name)
+        ]
         for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.parent not in folders:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                folders.update(each for each in target.parents if each.is_relative_to(self.path.parent))
             _move(source, target)
-            folders.update(each for each in target.parents if each.is_relative_to(self.path.parent))
         for name in set(earlier) - set(names):  # of a try whose result was lost
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
         self.claims.add(span, commit.attempt, names)
 
-    def _gather(self, member: Member, path: Path) -> None:
-        (path if member.draft is None else path.parent).mkdir(parents=True, exist_ok=True)
-        if member.draft is None:
-            return
+    def _gather(self, member: Member, path: Path | None) -> Path:
+        """Put it at `path`, or anywhere among the drafts, as it is to be in the end."""
+        if path is not None:
+            (path if member.draft is None else path.parent).mkdir(parents=True, exist_ok=True)
         if isinstance(member.draft, bytes):
+            path = path or self._open_drafts() / os.urandom(8).hex()
+            self._strays.append(path)
             shutil.move(os.fsdecode(member.draft), path, shutil.copyfile)
         elif member.draft in self._troubles:
             raise self._troubles[member.draft]
-        else:
-            (self._drafts / str(member.draft)).rename(path)
+        elif member.draft is not None:
+            draft = self._drafts / str(member.draft)
+            path = draft if path is None else draft.rename(path)
+        assert path is not None
+        if member.draft is None:
+            return path
         if (status := path.stat()).st_size != member.size:
             raise ValueError("It changed while it was sent")
         if member.is_executable:
             path.chmod(status.st_mode | (status.st_mode & 0o444) >> 2)
         if self._is_durable:
             _sync(path)
+        return path
 
     def _moves(self, source: Path, target: Path) -> Iterable[tuple[Path, Path]]:
         """A folder that exists already is written into, as a plain loop would, so that nothing else in it is lost."""
         is_merge = source.is_dir() and target.is_dir()
-        if not Path(os.path.realpath(target if is_merge else target.parent)).is_relative_to(self.path.resolve()):
+        folder = target if is_merge else target.parent
+        if folder != self.path and not folder.resolve().is_relative_to(self.path.resolve()):
             raise PermissionError(errno.EACCES, "A link leads out of the folder of outputs")
         if is_merge:
             return [move for inner in source.iterdir() for move in self._moves(inner, target / inner.name)]

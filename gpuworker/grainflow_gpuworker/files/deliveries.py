@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import msgspec
 
 from grainflow_gpuworker.run.fetcher import Fetcher
-from grainflow_protocol.files import outputs, transfers
+from grainflow_protocol.files import transfers
 from grainflow_protocol.files.transfers import Commit, Deliver, Member, Trouble
 from grainflow_protocol.wire.dialer import new_id
 from grainflow_protocol.wire.link import Buffer, Payload
@@ -25,9 +25,8 @@ _decode_troubles = msgspec.msgpack.Decoder(list[Trouble | None]).decode
 class Outputs:
     """What one try of a grain writes. Its folder stands for the client's, so a file beside a named one arrives too."""
 
-    def __init__(self, holder: str) -> None:
-        self.holder = holder
-        self.folder = os.path.join(holder, outputs.MARK)
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
         self.names: set[bytes] = set()
 
     def commit(self, round: int, span: Span, *, is_local: bool) -> tuple[Commit, list[tuple[int, bytes]]]:

@@ -20,6 +20,8 @@ from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
 from grainflow_protocol import current
 from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.files import transfers
+from grainflow_protocol.files.outputs import MARK
 from grainflow_protocol.wire.spans import Span
 
 _REPLAYED = -1  # stands for the index of a grain whose outputs have arrived before
@@ -37,22 +39,39 @@ class FileService:
         self._cache, self._fetcher, self._current_job = cache, fetcher, current_job
         self._prefetcher: Prefetcher | None = None
         self._scratch: FolderLock | None = None
+        self._top = ""
+        self._spare: list[str] = []
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
-    def new_folder(self) -> str:
+    def new_folder(self, prefix: str = "") -> str:
         """An empty folder on the cache's disk. Whoever asks removes it, and otherwise it goes with the worker."""
         with self._lock:
             if self._scratch is None or not os.path.isdir(self._scratch.path):
-                self._scratch = self._cache.new_scratch()
-            top = os.path.realpath(self._scratch.path)
-        os.mkdir(path := os.path.join(top, f"{os.getpid()}-{next(self._numbers)}"))
+                self._scratch, self._spare = self._cache.new_scratch(), []
+                self._top = os.path.realpath(self._scratch.path)
+        path = os.path.join(self._top, f"{prefix}{os.getpid()}-{next(self._numbers)}")
+        try:
+            os.rename((self._spare if not forks.is_child else []).pop(), path)
+        except (IndexError, OSError):
+            os.mkdir(path)
         return path
 
-    def _remove(self, folder: str, pid: int) -> None:
-        if os.getpid() == pid:
+    def _recycle(self, folder: str) -> None:
+        """Emptying a folder and renaming it later costs a fraction of removing it and making another."""
+        try:
+            for name in os.listdir(folder):
+                os.unlink(os.path.join(folder, name))
+        except OSError:
             shutil.rmtree(folder, ignore_errors=True)
-            self._cache.note_added(0)  # what it linked to may now be dropped
+        else:
+            self._spare.append(folder)
+
+    def _release(self, folder: str, pid: int, *, is_large: bool) -> None:
+        if os.getpid() == pid:
+            self._recycle(folder)
+            if is_large:
+                self._cache.note_added(0)  # what it linked to may now be dropped
 
     # Inputs
 
@@ -80,7 +99,8 @@ class FileService:
             listing = self._prefetcher.wait_for(wish) if wish and self._prefetcher else None
             copy = Copy(origin)
             if listing is None or not listing.is_shared:
-                weakref.finalize(copy, self._remove, folder := self.new_folder(), os.getpid())
+                is_large = listing is None or wish is None or wish.size > transfers.PIECE_BYTES or listing.is_pending
+                weakref.finalize(copy, self._release, folder := self.new_folder(), os.getpid(), is_large=is_large)
                 downloads = Downloads(self._cache, self._fetcher, job.handle)
                 copy.path = downloads.copy(path, os.path.join(folder, name), listing)
         if slice is None or wish is None or job.is_staged:
@@ -98,7 +118,7 @@ class FileService:
         if (slice := runner.slice) is None:
             raise GrainflowError("gf.output() is for grains: setup runs on every worker, and each would claim the name")
         index = _REPLAYED if slice.is_building and slice.batch.round.number else slice.index
-        outputs: Outputs = slice.outputs.get(index) or slice.outputs.setdefault(index, Outputs(self.new_folder()))
+        outputs: Outputs = slice.outputs.get(index) or slice.outputs.setdefault(index, Outputs(self.new_folder(MARK)))
         outputs.names.add(os.fsencode(name))
         return outputs.folder
 
@@ -109,4 +129,4 @@ class FileService:
         return deliveries.deliver(self._fetcher, job.handle, slice.batch.round.number, finished, is_local=is_local)
 
     def discard(self, outputs: Outputs) -> None:
-        shutil.rmtree(outputs.holder, ignore_errors=True)
+        self._recycle(outputs.folder)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from grainflow_protocol import current, payloads
 from grainflow_protocol.files.inputs import File, StrPath
 
-MARK = "grainflow-outputs"  # the folder on a worker that stands for the client's `outputs`
+MARK = "grainflow-outputs-"  # begins the name of the folder on a worker that stands for the client's `outputs`
 
 if TYPE_CHECKING:
     _Path = Path
@@ -21,8 +21,8 @@ class _OutputPath(_Path, payloads.Referenced):
     """A path in a grain's own folder. It returns to the client as its name, which is what a plain loop gives."""
 
     def __reduce_for_link__(self) -> Any:
-        parts = self.parts
-        return Path, parts[parts.index(MARK) + 1 :] if MARK in parts else parts
+        top = next((at for at, part in enumerate(self.parts) if part.startswith(MARK)), -1)
+        return Path, self.parts[top + 1 :]
 
 
 def checked_name(name: StrPath) -> str:
@@ -43,5 +43,6 @@ def output(name: StrPath) -> Path:
     """
     name = checked_name(name)
     path = _OutputPath(current.worker_files().output_folder(name), name) if current.is_worker() else Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if "/" in name:
+        path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -290,7 +290,8 @@ class Dispatcher:
         idle = [
             each
             for each in demand.wants_work
-            if each.takes_work and not (each.share.sent or each.admission.waits_for or each.worker.is_busy)
+            if each.takes_work
+            and not (each.share.sent or each.admission.waits_for or each.worker.is_busy or each.seems_broken)
         ]
         # A stream's pull stays open for as long as its source has nothing more, so only other jobs wait for theirs.
         if idle and not demand.round.spec.collect and (job.spec.in_order or not job.blobs.pulls):

@@ -87,6 +87,9 @@ class Faults:
         if raised.is_disk_full and is_first_here:
             tried = round.failures.retries[index].workers
             is_free |= any(other.worker.name not in tried for other in job.working())
+        if job.spec.speculate and is_first_here:  # a copy must not fail a grain whose other try is still running
+            batches = [batch for other in job.assignments.values() for batch in other.share.sent.values()]
+            is_free |= any(batch.round is round and index in batch.remaining for batch in batches)
         if is_first_here and job.judges_workers(round):
             self._count_against(assignment, round, plain_text(raised.text, 500) or "an exception", now_s)
         return is_free or round.failures.use_try(index, Cause.RAISED)
