@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from grainflow.options import GangOptions, Options
     from grainflow.round import Round, WorkerTimes
     from grainflow_protocol.broadcast import Broadcast
+    from grainflow_protocol.commands.command import command
     from grainflow_protocol.files.inputs import File, files
     from grainflow_protocol.files.outputs import output
     from grainflow_protocol.logs import JsonFormatter
@@ -68,6 +69,7 @@ _LOADED_ON_USE = {
     "RoundHandle": "grainflow.job",
     "WorkerRecord": "grainflow_protocol.records",
     "WorkerTimes": "grainflow.round",
+    "command": "grainflow_protocol.commands.command",
     "files": "grainflow_protocol.files.inputs",
     "output": "grainflow_protocol.files.outputs",
     "partial": "grainflow.engine.partial",
@@ -121,6 +123,7 @@ __all__ = [
     "WorkerTimes",
     "__version__",
     "add",
+    "command",
     "device",
     "files",
     "output",

@@ -26,6 +26,8 @@ def add_hint(error: BaseException) -> None:
 
 
 def _missing_paths(error: BaseException) -> list[str]:
+    if hasattr(error, "cmd"):  # an output that a command did not write
+        return []
     if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | bytes | os.PathLike):
         # With two names, as in a rename, either may be the missing one.
         return [os.fsdecode(error.filename)] if error.filename2 is None else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 
 import zmq
+from msgspec.structs import replace
 
 from grainflow_gpuworker.host import cache, children
 from grainflow_gpuworker.host.launch import WorkerSettings
@@ -82,7 +84,11 @@ class Supervisor:
         self._dialer = Dialer(address, keys, hello, self)
 
     def add(self, slot: Slot, name: str) -> None:
-        self.slots.append(SupervisedSlot(slot, name))
+        # For `gf.command`: a number that no other worker here has, and a file by which a GPU's workers take turns.
+        taken = {each.slot.environment["GRAINFLOW_SLOT"] for each in self.slots}
+        ours = {"GRAINFLOW_SLOT": next(text for text in map(str, itertools.count(1)) if text not in taken)}
+        ours["GRAINFLOW_GPU_LOCK"] = slot.uuid and os.path.join(self._settings.cache, f"{slot.uuid}.lock")
+        self.slots.append(SupervisedSlot(replace(slot, environment=slot.environment | ours), name))
         if slot.uuid:
             self._gauges.watch(slot.uuid)
 

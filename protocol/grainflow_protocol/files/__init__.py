@@ -1,1 +1,1 @@
-"""Files that go to grains and come back from them, and commands that are run on those."""
+"""Files that go to grains and come back from them."""

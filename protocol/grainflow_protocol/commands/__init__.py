@@ -1,0 +1,1 @@
+"""`gf.command`: a shell command as a job's function."""

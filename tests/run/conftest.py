@@ -1,0 +1,1 @@
+from file_clusters import either, far, far_cluster  # noqa: F401
