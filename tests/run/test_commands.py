@@ -94,6 +94,8 @@ def test_it_is_a_function_like_any_other(here):
     slots = here.on_each_worker(gf.command("echo {%}", text=False))
     assert sorted(done.stdout for done in slots.values()) == [b"1\n", b"2\n"]
     assert [done.stdout for done in here.map(gf.command("echo {#}"), "abc")] == ["1\n", "2\n", "3\n"]
+    with pytest.raises(ValueError, match="vectorize cannot be used with a command"):
+        here.map(show, ["a"], vectorize=2)
 
 
 def test_bad_declarations_are_refused_at_once():

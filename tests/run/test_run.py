@@ -99,6 +99,30 @@ def test_failures_are_counted_and_listed(run):
     assert stopped.exit_code == 2 and "998 did not finish" in stopped.stderr
 
 
+def test_a_checkpoint_runs_only_what_is_new_changed_or_failed(run, tmp_path):
+    def ran(*items, word="first"):
+        write({"log": ""})
+        template = f"echo {{}} >> {tmp_path}/log; grep good {{}} > {{}}.out; test -s {{}}.out && echo {word}"
+        done = run("--checkpoint", "db", "--in", "{}", "--out", "{}.out", template, ":::", *items)
+        assert done.stdout.split() == [word] * (len(items) - done.exit_code)
+        return "".join(sorted(Path("log").read_text().split()))
+
+    write({"a": "good", "b": "good", "c": "bad", "d": "good"})
+    assert ran(*"abc") == "abc"
+    assert ran(*"dcba") == "cd"
+    write({"a": "good again"})
+    Path("b.out").unlink()
+    assert ran(*"abd") == "ab"
+    assert ran(*"ab", word="second") == "ab"
+
+
+def test_a_checkpoint_takes_duplicates_and_keeps_numbers(run):
+    words = "-k", "--checkpoint", "db", "echo {#} {} $GRAINFLOW_SEED $$"
+    first = run(*words, input="a\na\n").stdout.splitlines()
+    *same, new = run(*words, input="a\na\nb\n").stdout.splitlines()
+    assert same == first and new.startswith("3 b ") and len({line.split()[2] for line in first}) == 2
+
+
 @pytest.mark.slow
 def test_the_count_of_failures_stops_at_101(run):
     assert run("false", input="1\n" * 300).exit_code == 101

@@ -171,7 +171,7 @@ def _values_of(item: Any, more: tuple[Any, ...], named: dict[str, Any]) -> tuple
         if hasattr(item, "_asdict") or isinstance(item, Mapping) or hasattr(item, "to_dict"):
             pairs = list((item._asdict() if hasattr(item, "_asdict") else item).items())
         else:
-            is_listed = isinstance(item, tuple | list) or getattr(item, "ndim", 0)
+            is_listed = isinstance(item, tuple | list) or getattr(item, "ndim", 0) > 0
             pairs = [("", value) for value in (item if is_listed else [item])]
         pairs += [*(("", value) for value in more), *named.items()]
         found = {at: value for at, (_, value) in enumerate(pairs) if isinstance(value, File)}
