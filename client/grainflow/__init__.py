@@ -11,6 +11,7 @@ from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, PROC_NULL, Comm, CommEr
 from grainflow_protocol.current import device, rng, seed
 from grainflow_protocol.errors import (
     AuthError,
+    BuildError,
     Cancelled,
     CheckpointError,
     ConnectError,
@@ -88,6 +89,7 @@ __all__ = [
     "AuthError",
     "Broadcast",
     "Buffer",
+    "BuildError",
     "Cancelled",
     "CheckpointError",
     "Client",

@@ -19,6 +19,10 @@ class NoWorkers(GrainflowError):
     """No worker that fits the job joined within the time allowed."""
 
 
+class BuildError(NoWorkers):
+    """No host could build the environment that the client asked for."""
+
+
 class WorkerLost(GrainflowError):
     """A grain keeps killing its worker, or its state was lost with a worker and cannot be rebuilt."""
 

@@ -1,0 +1,1 @@
+"""Builds the environments that clients ask for, and runs workers in them."""

@@ -1,0 +1,1 @@
+"""The Python and packages that a client asks its workers to have."""

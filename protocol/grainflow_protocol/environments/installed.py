@@ -1,0 +1,65 @@
+"""The environment "mine": what this Python has installed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+from collections.abc import Iterable, Iterator
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from grainflow_protocol.environments.spec import EnvSpec
+
+# Installers, which no grain needs.
+_LEFT_OUT = {"grainflow", "pip", "uv", "conda", "mamba", "libmambapy"}
+
+
+def copy_installed(python: str) -> EnvSpec:
+    """Only the packages that no other needs are required, since another platform may need other ones under them."""
+    lines: dict[str, str] = {}
+    needs: dict[str, set[str]] = {}
+    seen = set(_LEFT_OUT)
+    name: str
+    for distribution in importlib.metadata.distributions():
+        metadata = distribution.metadata
+        if not metadata or "Name" not in metadata or (name := canonicalize_name(metadata["Name"])) in seen:
+            continue
+        seen.add(name)
+        with contextlib.suppress(InvalidRequirement):  # a system's own packages may have versions that no index has
+            if line := _line(name, metadata["Version"] or "", distribution):
+                lines[name] = str(Requirement(line))
+                needs[name] = set(_needed(metadata.get_all("Requires-Dist") or ()))
+    needed = set().union(*needs.values())
+    roots: set[str] = set()
+    reached: set[str] = set()
+    for name in sorted(lines, key=lambda name: (name in needed, name)):  # packages in a cycle need a root too
+        roots |= {name} - reached
+        waiting = {name}
+        while waiting := waiting - reached:
+            reached |= waiting
+            waiting = {each for parent in waiting for each in needs.get(parent, ())}
+    required = {line for name, line in lines.items() if name in roots or " @ " in line}
+    return EnvSpec(python, tuple(sorted(required)), tuple(sorted(set(lines.values()) - required)), is_copy=True)
+
+
+def _line(name: str, version: str, distribution: importlib.metadata.Distribution) -> str:
+    """Empty for a package that was installed by hand and that travels as the user's own modules do."""
+    origin = distribution.read_text("direct_url.json")
+    if origin is None or (distribution.read_text("INSTALLER") or "").strip() == "conda":
+        return f"{name}=={version.partition('+')[0]}"
+    source = json.loads(origin)
+    if source["url"].startswith("file:") or "Root-Is-Purelib: true" in (distribution.read_text("WHEEL") or ""):
+        return ""
+    url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if (vcs := source.get("vcs_info")) else source["url"]
+    return f"{name} @ {url}" + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+
+
+def _needed(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        if "extra ==" not in line:  # most are for extras, and parsing them would double the time
+            with contextlib.suppress(ValueError):
+                requirement = Requirement(line)
+                if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+                    yield canonicalize_name(requirement.name)
