@@ -54,6 +54,7 @@ def no_settings_of_the_user(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("GRAINFLOW_", "CUPY_ACCELERATORS"))]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -203,7 +203,7 @@ def test_status_lists_ended_jobs_after_open_ones(client):
             for flags in ([], ["--json"])
         )
         text, report = text.result(), json.loads(report.result())
-    assert list(report) == ["workers", "jobs"] and report["workers"][0]["power"] is None
+    assert list(report) == ["workers", "jobs", "runs"] and report["workers"][0]["power"] is None
     assert [(job["name"], job["state"]) for job in report["jobs"][:2]] == [("open", "idle"), (SHOWN, "done")]
     assert re.search(rf"{re.escape(SHOWN)} +\w{{8}} +done .* ago", text) and "\x1b" not in text
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from grainflow_broker.core import status
-from grainflow_broker.core.control import gangs, migration
+from grainflow_broker.core.control import gangs, hosts, migration
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.departures import Departures
@@ -144,6 +144,8 @@ class Scheduler:
             self._membership.died(message, now_s)
         elif isinstance(peer, Supervisor) and isinstance(message, m.Readings):
             self._membership.note_readings(peer, message, now_s)
+        elif isinstance(peer, Supervisor) and isinstance(message, m.HostAnswer):
+            hosts.answer(peer, message, payload)
         elif isinstance(peer, Fetcher) and isinstance(message, m.Want):
             self.assets.want(peer, self.cluster.jobs.get(message.job), message, payload, now_s)
         elif peer is None and isinstance(message, m.Hello):
@@ -163,6 +165,8 @@ class Scheduler:
                 # A client can name only its own jobs. It may still speak of one that has just ended.
                 if (job := client.jobs.get(message.job)) is not None:
                     self._about_job(job, message, payload, now_s)
+                elif type(message) is m.AskHost:
+                    hosts.ask(self.cluster, client, message, payload)
                 if type(message) is m.Close:
                     client.send(message)  # which also drops the results that are still queued for it
             case m.StatusRequest():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import asdict
 
-from grainflow_broker.core.control import notices
+from grainflow_broker.core.control import hosts, notices
 from grainflow_broker.core.placement.memory import declared_bytes
 from grainflow_broker.core.state.history import EndedJob, PastRound
 from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
@@ -22,7 +22,7 @@ def of(cluster: Cluster, now_s: float, request: int = 0) -> Status:
     shares = _shares(cluster)
     workers = [_worker_record(cluster, worker, shares, now_s) for worker in listed_workers(cluster, now_s)]
     ended = [_ended_record(job, now_s) for job in ended_jobs(cluster)]
-    return Status(request, workers, [_job_record(job, now_s) for job in jobs], ended)
+    return Status(request, workers, [_job_record(job, now_s) for job in jobs], ended, hosts.listed(cluster, now_s))
 
 
 def listed_workers(cluster: Cluster, now_s: float) -> list[Worker]:

@@ -323,10 +323,10 @@ def run_commands(**flags: Any) -> None:
 
 @main.command(epilog=ADDRESS_HELP)
 @address_argument()
-@option("--json", "as_json", is_flag=True, help="Print JSON, with the lists workers and jobs.")
+@option("--json", "as_json", is_flag=True, help="Print JSON, with the lists workers, jobs and runs.")
 @insecure_option
 def status(address: str, as_json: bool, insecure: bool) -> None:
-    """Show the workers and jobs of the broker at ADDRESS."""
+    """Show the workers, jobs and detached runs of the broker at ADDRESS."""
     from grainflow.cli.status import show
 
     show(address, insecure, as_json=as_json)
@@ -348,10 +348,69 @@ def top(address: str, interval: float, insecure: bool) -> None:
 @address_argument()
 @insecure_option
 def cancel(job: str, address: str, insecure: bool) -> None:
-    """Cancel JOB, which is a name or an id as `status` shows it. Its owner's call raises Cancelled."""
+    """Cancel JOB, which is a name or an id as `status` shows it. Its owner's call raises Cancelled.
+
+    JOB may also be a detached run.
+    """
     from grainflow.cli import status
 
     status.cancel(job, address, insecure)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@option("--address", default=settings.DEFAULT_ADDRESS, callback=_endpoint, help="The broker's.")
+@option("--folder", type=click.Path(exists=True, file_okay=False), help="What to send.  [default: the script's]")
+@option("--host", metavar="NAME", help="Where to run it.  [default: the host with the fewest runs]")
+@option("--variable", "variables", metavar="NAME", multiple=True, help="Send this one too. It may be repeated.")
+@option("--resume", metavar="RUN", help="Go on from this run's files, whatever its command was.")
+@option("--fresh", is_flag=True, help="Resume no earlier run.")
+@option(
+    "--keep",
+    metavar="DURATION",
+    callback=_duration(1),
+    default=f"{limits.RUN_KEPT_S / 86400:g}d",
+    help="How long its log and files stay after its end.",
+)
+@insecure_option
+def submit(address: str, insecure: bool, **flags: Any) -> None:
+    """Run SCRIPT on a host of the cluster, with a snapshot of its folder, and print the run's id.
+
+    Flags go before SCRIPT, and all that follows it is the script's.
+    """
+    from grainflow.runs import commands, submit
+
+    if flags["resume"] and flags["fresh"]:
+        raise click.UsageError("give --resume or --fresh, not both")
+    with commands.connected(address, insecure) as hosts:
+        click.echo(submit.submit(hosts, submit.Submission(**flags)).id)
+
+
+@main.command("logs", epilog=ADDRESS_HELP)
+@click.argument("run")
+@address_argument()
+@option("--follow", "-f", is_flag=True, help="Go on until the run ends. Ctrl-C stops only the watching.")
+@insecure_option
+def run_logs(run: str, address: str, follow: bool, insecure: bool) -> None:
+    """Print the output of a detached RUN. If it has ended, exit as it did."""
+    from grainflow.runs import commands
+
+    with commands.connected(address, insecure) as hosts:
+        sys.exit(commands.logs(hosts, run, follow=follow))
+
+
+@main.command(epilog=ADDRESS_HELP)
+@click.argument("run")
+@address_argument()
+@option("--to", type=click.Path(file_okay=False), help="The folder to write into.  [default: run-ID]")
+@insecure_option
+def fetch(run: str, address: str, to: str | None, insecure: bool) -> None:
+    """Copy the files that a detached RUN has written."""
+    from grainflow.runs import commands
+
+    with commands.connected(address, insecure) as hosts:
+        commands.fetch(hosts, run, to)
 
 
 @main.command(epilog=ADDRESS_HELP)

@@ -54,6 +54,7 @@ class Connection:
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
         self.why_no_workers: Callable[[], str] = lambda: ""  # says so if the cluster can never have any again
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
+        self.host_answers: dict[int, Payload | None] = {}  # None: still awaited. Empty: lost on the way
         self._warnings = PendingWarnings()
         self._outage = Outage(address, timeout_s, reconnect_s, self.warn)
         self._ledgers: dict[int, Ledger] = {}
@@ -162,6 +163,13 @@ class Connection:
     def tell(self, message: m.Message) -> None:
         """It is lost if the link is down."""
         self._dialer.send(message)
+
+    def ask_host(self, host: int, payload: Payload) -> int:
+        """Returns the key under which `host_answers` gets the answer."""
+        number = new_id()
+        self.host_answers[number] = None if self._dialer.is_up else ()
+        self._dialer.send(m.AskHost(number, host), payload)
+        return number
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -276,6 +284,8 @@ class Connection:
                 ledger.receive(message, payload, time.monotonic())
                 if ledger.is_closed:
                     self._forget(ledger)
+            elif message.job in self.host_answers:
+                self.host_answers[message.job] = payload
         elif isinstance(message, m.Status):
             if message.request in self.statuses:
                 self.statuses[message.request] = message
@@ -289,6 +299,8 @@ class Connection:
         self.warn(f"lost the broker at {self.address}; dialling again", level)
         for ledger in self._ledgers.values():
             ledger.lose_link(time.monotonic())
+        for number, answer in self.host_answers.items():
+            self.host_answers[number] = answer or ()
 
     def on_refused(self, error: GrainflowError) -> None:
         self._fail_all(ConnectError(f"{self.address}: {error}") if isinstance(error, ProtocolError) else error)

@@ -30,8 +30,7 @@ def mark(supervisor: int, worker: int) -> dict[str, str]:
 def adopting_orphans(supervisor: int) -> Iterator[None]:
     """Adopt the orphans of this process's descendants, and end them all on the way out, even after `kill -9`."""
     guard = _start_guard(supervisor)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     try:
         yield
     finally:
@@ -39,6 +38,11 @@ def adopting_orphans(supervisor: int) -> Iterator[None]:
         with contextlib.suppress(BrokenPipeError):
             os.write(guard, b"\n")
         os.close(guard)
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def _start_guard(supervisor: int) -> int:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 import zmq
 from msgspec.structs import replace
 
+from grainflow_gpuworker.detached.service import RunService
 from grainflow_gpuworker.host import cache, children
 from grainflow_gpuworker.host.launch import WorkerSettings
 from grainflow_gpuworker.host.process import WorkerProcess
@@ -25,7 +26,7 @@ from grainflow_protocol.wire import limits, sockets
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id
 from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.link import Payload
-from grainflow_protocol.wire.messages import Died, Hello, Kill, Message, Welcome, plain_text
+from grainflow_protocol.wire.messages import AskHost, Died, Hello, Kill, Message, Welcome, plain_text
 
 log = logging.getLogger("grainflow.worker")
 
@@ -82,6 +83,7 @@ class Supervisor:
         self._log_waiting_at_s: float | None = time.monotonic() + _LOG_WAITING_S
         hello = Hello("supervisor", self._id, PYTHON, host=plain_text(socket.gethostname()), pid=os.getpid())
         self._dialer = Dialer(address, keys, hello, self)
+        self._runs = RunService(self._settings, self._dialer)
 
     def add(self, slot: Slot, name: str) -> None:
         # For `gf.command`: a number that no other worker here has, and a file by which a GPU's workers take turns.
@@ -114,6 +116,7 @@ class Supervisor:
             stack.callback(self._dialer.close)
             stack.callback(cache.remove, self._settings.cache)
             stack.enter_context(children.adopting_orphans(self._id))
+            stack.callback(self._runs.close)
             stack.callback(self._kill_workers)
             stack.callback(signal.set_wakeup_fd, -1)
             while self._step() and (on_tick() if on_tick else self.slots):
@@ -135,6 +138,10 @@ class Supervisor:
 
     def _processes(self) -> list[WorkerProcess]:
         return [supervised.process for supervised in self.slots if supervised.process is not None]
+
+    def _living(self) -> dict[int, int]:
+        """The children that were started on purpose: the id in each one's mark, by its pid."""
+        return {each.pid: each.id for each in self._processes()} | self._runs.living()
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
@@ -158,7 +165,9 @@ class Supervisor:
             self._log_waiting_at_s = None
         for supervised in self.slots.copy():
             self._supervise(supervised, now_s)
-        children.reap({process.pid for process in self._processes()})
+        if self._runs.step(now_s):
+            children.end_orphans(self._id, self._living())
+        children.reap(self._living())
         if self._dialer.is_up and (readings := self._gauges.take()) is not None:
             self._dialer.send(readings)
         self._dialer.serve()
@@ -178,7 +187,7 @@ class Supervisor:
             if process.has_ended():
                 self._report_end(supervised, process, now_s)
                 self._dialer.serve()  # the broker waits only a moment for the report
-                children.end_orphans(self._id, {each.pid: each.id for each in self._processes()})
+                children.end_orphans(self._id, self._living())
             else:
                 if process.has_joined and not supervised.has_worked:
                     log.info("%s is ready (%s)", supervised.name, supervised.slot.model)
@@ -274,6 +283,8 @@ class Supervisor:
         self._log_waiting_at_s = None
 
     def on_message(self, message: Message, payload: Payload) -> None:
+        if isinstance(message, AskHost):
+            self._runs.receive(message, payload)
         if not isinstance(message, Kill):
             return
         for process in self._processes():

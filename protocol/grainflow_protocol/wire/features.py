@@ -9,6 +9,7 @@ RESTART = "restart"  # `Restart` and `Kill.reason`
 OUTPUT = "output"  # `Printed.records`, and what child processes write
 SURROUNDINGS = "surroundings"  # `JobSpec.settings`, `JobEnvironment.variables` and `Printed.variables`
 FILES = "files"  # a `Want` with a payload, and the notes of a block
+RUNS = "runs"  # `AskHost` and `Status.hosts`
 
 _WITHOUT = {
     HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
@@ -16,6 +17,7 @@ _WITHOUT = {
     OUTPUT: "log records lose their extra fields",
     SURROUNDINGS: "grains do not get the client's variables=, or the script's sys.argv and settings",
     FILES: "gf.File, gf.output, commands and key= do not work with it",
+    RUNS: "it takes no detached runs",
 }
 ALL = tuple(_WITHOUT)
 FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features

@@ -63,6 +63,13 @@ OUTPUT_LINES_PER_S = 50
 OUTPUT_LINE_CHARACTERS = 4000
 LOG_RECORD_BYTES = 65536  # what a log record holds besides its text
 
+# Detached runs
+RUN_SNAPSHOT_BYTES = 1 * GIB
+RUN_LOG_BYTES = 64 * MIB
+RUN_PIECE_BYTES = 4 * MIB  # of a snapshot, a log or files, in one message
+RUN_KEPT_S = 7 * 86400.0
+HOST_REQUESTS = 64  # that wait for one supervisor's answer
+
 # Counts
 VECTORIZE = 1 << 20
 GRAINS = 1 << 48

@@ -133,11 +133,19 @@ class StatusRequest(Message):
     request: Id
 
 
+class Host(Struct, array_like=True, frozen=True):
+    id: Id  # of its supervisor
+    name: str
+    hostname: Name
+    connected_s: float
+
+
 class Status(Message):
     request: Id
     workers: list[WorkerRecord]
     jobs: list[JobRecord]
     ended: list[JobRecord] = []  # the latest first
+    hosts: list[Host] | None = None  # those that take detached runs; None from a broker that cannot relay to them
 
 
 class Cancel(Message):
@@ -625,6 +633,16 @@ class Kill(Message):
     worker: Id
     handle: Id
     reason: str = ""  # if there is one, restart it whatever it is doing
+
+
+class AskHost(JobMessage):
+    """From a client to a supervisor, with a request of `runs.py` as its payload. `job` numbers the request."""
+
+    host: Id
+
+
+class HostAnswer(JobMessage):
+    """It has no payload if the host has gone."""
 
 
 def _concrete(base: type[Message]) -> list[type[Message]]:

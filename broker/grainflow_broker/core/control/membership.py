@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from grainflow_broker.core.control import hosts
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.departures import Departures
 from grainflow_broker.core.control.faults import Faults
@@ -102,6 +103,7 @@ class Membership:
             self._remove_client(peer, now_s, may_return)
         elif isinstance(peer, Supervisor):
             self._cluster.remove_peer(peer)
+            hosts.release_askers(peer)
             for worker in [worker for worker in self.missing if worker.hello.supervisor == peer.hello.id]:
                 self._remove_worker(worker, now_s)
         elif isinstance(peer, Worker):

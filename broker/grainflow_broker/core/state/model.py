@@ -44,6 +44,14 @@ class Supervisor(Peer):
         super().__init__(connection, hello)
         self.readings: dict[str, m.Reading] = {}  # by the device's UUID
         self.read_s = 0.0
+        self.joined_s = connection.heard_s
+        self.requesters: dict[int, Peer] = {}  # the clients that wait for its answers, by the number of each request
+
+    def note_request(self, number: int, asker: Peer) -> None:
+        self.requesters[number] = asker
+
+    def take_asker(self, number: int) -> Peer | None:
+        return self.requesters.pop(number, None)
 
     def note_readings(self, readings: dict[str, m.Reading], now_s: float) -> None:
         self.readings, self.read_s = readings, now_s

@@ -1,0 +1,1 @@
+"""Detached runs on a host: scripts that clients have submitted, with their logs and files."""
