@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from grainflow.journal.reading import read_checkpoint
     from grainflow.options import GangOptions, Options
     from grainflow.round import Round, WorkerTimes
+    from grainflow.ssh.cluster import SSHCluster
     from grainflow_protocol.broadcast import Broadcast
     from grainflow_protocol.commands.command import command
     from grainflow_protocol.files.inputs import File, files
@@ -68,6 +69,7 @@ _LOADED_ON_USE = {
     "Options": "grainflow.options",
     "Round": "grainflow.round",
     "RoundHandle": "grainflow.job",
+    "SSHCluster": "grainflow.ssh.cluster",
     "WorkerRecord": "grainflow_protocol.records",
     "WorkerTimes": "grainflow.round",
     "command": "grainflow_protocol.commands.command",
@@ -119,6 +121,7 @@ __all__ = [
     "Request",
     "Round",
     "RoundHandle",
+    "SSHCluster",
     "VersionMismatch",
     "WorkerLost",
     "WorkerRecord",

@@ -35,6 +35,8 @@ from grainflow_protocol.records import JobRecord, WorkerRecord
 
 if TYPE_CHECKING:
     from grainflow.futures.executor import Executor
+    from grainflow.ssh.cluster import SSHCluster
+    from grainflow.ssh.names import Hosts
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -88,8 +90,9 @@ class AsyncClient:
 
     def __init__(
         self,
-        address: str | LocalCluster | None = None,
+        address: str | LocalCluster | SSHCluster | None = None,
         *,
+        hosts: Hosts | None = None,
         token: str | None = None,
         connect_timeout: float = 10,
         reconnect_timeout: float = 600,
@@ -98,7 +101,7 @@ class AsyncClient:
     ) -> None:
         checked = Variables(variables)
         self._open_session: Callable[[], Session] = lambda: Session(
-            address, token, connect_timeout, insecure, reconnect_timeout, variables=checked, is_async=True
+            address, token, connect_timeout, insecure, reconnect_timeout, hosts=hosts, variables=checked, is_async=True
         )
         self._session: Session | None = None
         self._connecting = threading.Lock()

@@ -28,6 +28,8 @@ from grainflow_protocol.records import JobRecord, WorkerRecord
 
 if TYPE_CHECKING:
     from grainflow.futures.executor import Executor
+    from grainflow.ssh.cluster import SSHCluster
+    from grainflow.ssh.names import Hosts
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,7 +38,9 @@ R = TypeVar("R")
 class Client:
     """Runs jobs on a cluster. It is thread-safe.
 
-    With no address it uses `GRAINFLOW_ADDRESS`, and failing that starts a `LocalCluster` of its own.
+    With `hosts` it starts an `SSHCluster` on them. With neither those nor an address it uses `GRAINFLOW_ADDRESS`, then
+    `GRAINFLOW_HOSTS`, and failing that starts a `LocalCluster` of its own.
+
     `connect_timeout` also bounds how long a call waits for a broker that has gone away. Where the network
     to it has gone instead, as when a laptop loses its Wi-Fi, the bound is `reconnect_timeout`.
 
@@ -46,15 +50,18 @@ class Client:
 
     def __init__(
         self,
-        address: str | LocalCluster | None = None,
+        address: str | LocalCluster | SSHCluster | None = None,
         *,
+        hosts: Hosts | None = None,
         token: str | None = None,
         connect_timeout: float = 10,
         reconnect_timeout: float = 600,
         insecure: bool | None = None,
         variables: Given = None,
     ) -> None:
-        session = Session(address, token, connect_timeout, insecure, reconnect_timeout, variables=Variables(variables))
+        session = Session(
+            address, token, connect_timeout, insecure, reconnect_timeout, hosts=hosts, variables=Variables(variables)
+        )
         self._session = remembered(session)
         self._connection = self._session.connection
 
@@ -197,7 +204,7 @@ class Client:
         return call.outcome()
 
     def close(self) -> None:
-        """Cancel this client's jobs, and stop its embedded cluster if it started one."""
+        """Cancel this client's jobs, and stop its cluster if it started one."""
         self._session.close()
 
     def __enter__(self) -> Self:

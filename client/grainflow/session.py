@@ -5,20 +5,26 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from typing import TYPE_CHECKING
 
 from grainflow import options
 from grainflow.calls.status import StatusCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
+from grainflow.engine.warnings import log
 from grainflow.shipping.variables import Variables
 from grainflow_protocol import settings
 from grainflow_protocol.wire import keys
+
+if TYPE_CHECKING:
+    from grainflow.ssh.cluster import Route, SSHCluster
+    from grainflow.ssh.names import Hosts
 
 
 class Session:
     def __init__(
         self,
-        address: str | LocalCluster | None,
+        address: str | LocalCluster | SSHCluster | None,
         token: str | None,
         timeout: float,
         insecure: bool | None,
@@ -26,6 +32,7 @@ class Session:
         *,
         variables: Variables | None = None,
         is_async: bool = False,
+        hosts: Hosts | None = None,
     ) -> None:
         """Blocks until the broker has answered."""
         timeout_s = options.seconds("connect_timeout", timeout)
@@ -36,11 +43,16 @@ class Session:
         if isinstance(address, LocalCluster):
             address._check_open()
         setting = "the address"
-        if address is None and (address := settings.variable("GRAINFLOW_ADDRESS") or None):
+        if address is None and hosts is None and (address := settings.variable("GRAINFLOW_ADDRESS") or None):
             setting = "GRAINFLOW_ADDRESS"
-        embedded = LocalCluster() if address is None else None
-        self.cluster = address if isinstance(address, LocalCluster) else embedded
-        endpoint = self.cluster.address if self.cluster else settings.parse_address(address, setting)  # type: ignore[arg-type]
+        route, is_own = _route_for(address, hosts, setting)
+        embedded: LocalCluster | Route | None = LocalCluster() if address is None and not route else None
+        self.cluster = next((each for each in (address, embedded) if isinstance(each, LocalCluster)), None)
+        if route is not None:
+            endpoint, token, insecure = route.address, route.token, False
+            embedded = route if is_own else None
+        else:
+            endpoint = self.cluster.address if self.cluster else settings.parse_address(address, setting)  # type: ignore[arg-type]
         if insecure and endpoint.startswith("tcp://"):
             warnings.warn(keys.INSECURE_WARNING, RuntimeWarning, stacklevel=3)
         self.connection = Connection(
@@ -49,7 +61,10 @@ class Session:
             timeout_s,
             reconnect_s,
             variables or Variables(),
+            route=route,
         )
+        if route is not None:
+            self.connection.why_no_workers = route.failure
         if self.cluster is not None:
             self.connection.why_no_workers = self.cluster._why_no_workers
         self._embedded = embedded
@@ -67,7 +82,24 @@ class Session:
         _close(self.connection, self._embedded)
 
 
-def _close(connection: Connection, embedded: LocalCluster | None) -> None:
+def _route_for(address: object, hosts: Hosts | None, setting: str) -> tuple[Route | None, bool]:
+    """The way through ssh if the arguments or the variables ask for one, and whether it is this session's to close."""
+    if address is not None and hosts is not None:
+        raise ValueError("give an address or hosts, and not both")
+    are_named = any(map(settings.variable, ("GRAINFLOW_HOSTS", "GRAINFLOW_HOSTS_FILE")))
+    if are_named and setting == "GRAINFLOW_ADDRESS":
+        log.warning("grainflow: GRAINFLOW_ADDRESS is set, so GRAINFLOW_HOSTS is not used")
+    if isinstance(address, str):
+        if not (address := settings.parse_address(address, setting)).startswith("ssh://"):
+            return None, False
+    elif isinstance(address, LocalCluster) or (address is None and hosts is None and not are_named):
+        return None, False
+    from grainflow.ssh.cluster import route_for
+
+    return route_for(address, hosts)
+
+
+def _close(connection: Connection, embedded: LocalCluster | Route | None) -> None:
     try:
         connection.close()
     finally:
@@ -75,6 +107,6 @@ def _close(connection: Connection, embedded: LocalCluster | None) -> None:
             embedded.close()
 
 
-def _close_dropped(connection: Connection, embedded: LocalCluster | None) -> None:
+def _close_dropped(connection: Connection, embedded: LocalCluster | Route | None) -> None:
     # The garbage collector may call this from a thread that holds the connection's lock.
     threading.Thread(target=_close, args=(connection, embedded), daemon=True).start()

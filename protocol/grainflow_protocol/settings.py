@@ -5,12 +5,14 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+from typing import NamedTuple
 
 DEFAULT_PORT = 7555
 DEFAULT_ADDRESS = f"tcp://127.0.0.1:{DEFAULT_PORT}"
 IPC_PATH_BYTES = 103  # the longest socket path that works on both Linux and macOS
 
 _HOST_AND_PORT = re.compile(r"(?P<host>\[[^\]]+\]|[\w-]+(\.[\w-]+)*\.?|\*)?(:(?P<port>[0-9]{1,9}))?", re.ASCII)
+_SSH_HOST = re.compile(r"(?:(\w[\w.@\\$-]*)@)?(?:\[([\w:.%]+)\]|(\w[\w.+%-]*))(?::([0-9]{1,9}))?")
 _PADDING = re.compile(r"\A[\s\ufeff\u200b\x1a]+|[\s\ufeff\u200b\x1a]+\Z")
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:e[+-]?[0-9]{1,2})?"
@@ -89,9 +91,46 @@ def parse_duration(text: str, setting: str) -> float:
     return sum(float(number) * unit for (number, _), unit in zip(parts, units, strict=True))
 
 
+class SshHost(NamedTuple):
+    user: str | None
+    name: str
+    port: int | None
+
+    @property
+    def destination(self) -> str:
+        """As ssh takes it."""
+        return f"{self.user}@{self.name}" if self.user else self.name
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it is this machine and this user, and so needs no ssh."""
+        return self == (None, "localhost", None)
+
+    def __str__(self) -> str:
+        name = f"[{self.name}]" if ":" in self.name else self.name
+        return self._replace(name=name).destination + (f":{self.port}" if self.port else "")
+
+
+def parse_ssh_host(text: str, setting: str = "the host") -> SshHost:
+    """`[ssh://][user@]name[:port]`. No part can begin with a dash, which ssh would take for an option."""
+    rest = (text[6:] if text[:6].lower() == "ssh://" else text).removesuffix("/")
+    user, at, name = rest.rpartition("@")
+    match = _SSH_HOST.fullmatch(f"{user}{at}[{name}]" if name.count(":") > 1 and "[" not in name else rest)
+    if match is None or (match[3] or "").isdigit():
+        raise ValueError(f"{setting} {text!r} is not an ssh name such as box1, me@box2 or me@box2:2222")
+    if match[4] and not 1 <= int(match[4]) <= 65535:
+        raise ValueError(f"{setting} {text!r} has a port outside 1 to 65535")
+    return SshHost(match[1], match[2] or match[3], int(match[4]) if match[4] else None)
+
+
 def parse_address(text: str, setting: str = "the address", *, binding: bool = False) -> str:
-    """`host`, `host:port`, `tcp://host:port`, an IPv6 address, a port or `ipc://path`, as a ZeroMQ endpoint."""
+    """`host`, `host:port`, `tcp://host:port`, an IPv6 address, a port or `ipc://path`, as a ZeroMQ endpoint.
+
+    `ssh://host` stays as it is, for the client to find a way there.
+    """
     rest = _bare(text, setting, f"host:{DEFAULT_PORT}")
+    if rest[:6].lower() == "ssh://" and not binding:
+        return f"ssh://{parse_ssh_host(rest, setting)}"
     if rest.startswith("ipc://"):
         path = rest.removeprefix("ipc://")
         # An abstract socket (@name) has no file mode to keep other users out.

@@ -31,9 +31,9 @@ def pause(_: int, slowed: str) -> None:
     time.sleep(PAUSE_S * (SLOWDOWN if gf.device().name == slowed else 1))
 
 
-def run(address: str | None, insecure: bool) -> None:
+def run(address: str | None, insecure: bool, hosts: list[str] | None = None) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    with gf.Client(address, insecure=insecure) as client:
+    with gf.Client(address, hosts=hosts, insecure=insecure) as client:
         workers = client.wait_for_workers(1)
         console.print(f"Throwing {GRAINS * POINTS:,} darts, as {GRAINS} grains.")
         # The bar goes to standard error, where it would overtake the lines that are still in a pipe.

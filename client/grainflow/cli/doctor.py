@@ -95,6 +95,16 @@ def _check_cluster(address: str | None, insecure: bool) -> Iterator[Finding]:
         yield _check_token(is_needed=False)
         yield Finding("skip", "broker", "no address: give one, or set GRAINFLOW_ADDRESS")
         return
+    if address.startswith("ssh://"):
+        try:
+            with Client(address, connect_timeout=BROKER_TIMEOUT_S) as client:
+                workers = client.workers()
+        except GrainflowError as error:
+            yield Finding("FAIL", "login", str(error))
+        else:
+            yield Finding("ok", "login", f"the broker answers at {address}")
+            yield from _check_workers(address, workers)
+        return
     if address.startswith("ipc://"):
         token = Finding("skip", "token", "an ipc:// address needs none")
     elif insecure:

@@ -7,11 +7,13 @@ import io
 import itertools
 import logging
 import math
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from grainflow_protocol import VERSION, logs, needs, settings
 from grainflow_protocol.errors import GrainflowError
@@ -29,7 +31,7 @@ def option(flag: str, *names: str, **details: Any) -> Callable[[Any], Any]:
 
 def _setting(context: click.Context, parameter: click.Parameter) -> str:
     """The variable, flag or argument that gave the value, for an error to name."""
-    if context.get_parameter_source(parameter.name or "") is click.core.ParameterSource.ENVIRONMENT:
+    if context.get_parameter_source(parameter.name or "") is ParameterSource.ENVIRONMENT:
         return str(parameter.envvar)
     return parameter.opts[0] if isinstance(parameter, click.Option) else parameter.human_readable_name
 
@@ -93,9 +95,45 @@ def address_argument(default: str | None = settings.DEFAULT_ADDRESS) -> Callable
     return click.argument("address", envvar="GRAINFLOW_ADDRESS", default=default, required=False, callback=_endpoint)
 
 
-ADDRESS_HELP = "ADDRESS is host, host:port or [IPv6]:port, and can also be set by GRAINFLOW_ADDRESS."
+ADDRESS_HELP = "ADDRESS is host, host:port, [IPv6]:port or ssh://host, and can also be set by GRAINFLOW_ADDRESS."
 
 insecure_option = option("--insecure", is_flag=True, help="No token and no encryption.")
+
+
+def _hosts(texts: Iterable[str], path: str | None, setting: str) -> list[str]:
+    from grainflow.ssh import names
+
+    try:
+        return names.parse([*(names.parse(texts, setting) if texts else []), *(names.read(path) if path else [])])
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+hosts_file_option = click.option("--hosts-file", metavar="FILE", help="A file of ssh names, one a line.")
+
+
+def or_hosts(command: Callable[..., None]) -> Any:
+    """Lets a command with an address start hosts instead. A flag beats a variable, and then an address beats hosts."""
+
+    @option("--hosts", metavar="NAMES", help="Start a cluster on these ssh names, as in box1,me@box2.")
+    @option("--hosts-file", metavar="FILE", help="Or on those in this file, one a line.")
+    @functools.wraps(command)
+    def run(address: str | None, hosts: str | None, hosts_file: str | None, **arguments: Any) -> None:
+        source = click.get_current_context().get_parameter_source
+        typed = {name for name in ("address", "hosts", "hosts_file") if source(name) is ParameterSource.COMMANDLINE}
+        if "address" in typed and len(typed) > 1:
+            raise click.UsageError("give an address or hosts, and not both")
+        if typed:
+            address = address if "address" in typed else None
+            hosts, hosts_file = hosts if "hosts" in typed else None, hosts_file if "hosts_file" in typed else None
+        elif address and (hosts or hosts_file):
+            log.warning("grainflow: GRAINFLOW_ADDRESS is set, so GRAINFLOW_HOSTS is not used")
+            hosts = hosts_file = None
+        setting = "--hosts" if typed else "GRAINFLOW_HOSTS"
+        names = _hosts([hosts] if hosts else [], hosts_file, setting) if hosts or hosts_file else None
+        command(address=address, hosts=names, **arguments)
+
+    return run
 
 
 def logged(command: Callable[..., None]) -> Any:
@@ -245,11 +283,50 @@ def worker(
     insecure: bool,
 ) -> None:
     """Run a process per device for the broker at ADDRESS, which need not be up yet."""
+    if address.startswith("ssh://") and sys.platform != "win32":
+        from grainflow.ssh.cluster import visit
+
+        route = visit(address, is_detached=True)  # a supervisor kills any child that is not a worker
+        os.environ["GRAINFLOW_TOKEN"], address, insecure = route.token, route.endpoint(), False
     cluster_keys = _start_service(address, insecure, create_token=settings.is_loopback(address))
     from grainflow_gpuworker.main import run
 
     gang = settings.unquoted(gang_listen), settings.unquoted(gang_advertise or "") or None
     run(address, cluster_keys, device, procs, lanes, name, lifetime, memory, cache, labels, *gang)
+
+
+@main.command()
+@click.argument("hosts", nargs=-1)
+@hosts_file_option
+@option("--device", default="auto", help="For each host: auto, cpu, cuda, or a list such as cuda:0,cuda:1.")
+@option("--procs", type=click.IntRange(1, 4096), help="Processes per GPU, or in all on each host's CPU.")
+def up(hosts: tuple[str, ...], hosts_file: str | None, device: str, procs: int | None) -> None:
+    """Start a cluster that stays on the ssh names HOSTS, with its broker on the first, and print its address."""
+    from grainflow.ssh import cluster, updown
+
+    if not hosts and not hosts_file:
+        hosts, hosts_file = (
+            tuple(settings.variable("GRAINFLOW_HOSTS").split()),
+            settings.variable("GRAINFLOW_HOSTS_FILE"),
+        )
+    if not hosts and not hosts_file:
+        raise click.UsageError("name the hosts, as in `grainflow up box1 me@box2`")
+    address = updown.up(_hosts(hosts, hosts_file, "the host"), cluster.worker_flags(device, procs))
+    click.echo(f"GRAINFLOW_ADDRESS={address}")
+
+
+@main.command()
+@click.argument("hosts", nargs=-1)
+@hosts_file_option
+def down(hosts: tuple[str, ...], hosts_file: str | None) -> None:
+    """Stop what `up` started on HOSTS. A broker's host, by default that of GRAINFLOW_ADDRESS, stands for them all."""
+    from grainflow.ssh import updown
+
+    if not hosts and not hosts_file:
+        hosts = (settings.unquoted(settings.variable("GRAINFLOW_ADDRESS")),)
+        if not hosts[0].lower().startswith("ssh://"):
+            raise click.UsageError("name the broker's host, as in `grainflow down box1`, or set GRAINFLOW_ADDRESS")
+    updown.down(_hosts(hosts, hosts_file, "the host"))
 
 
 class _Run(click.Command):
@@ -300,6 +377,7 @@ class _Run(click.Command):
 @option("--device", default="auto", help="With no cluster: auto, cpu, cuda, or a list such as cuda:0,cuda:1.")
 @option("--address", callback=_endpoint, help="The cluster's broker.  [default: use this machine]")
 @insecure_option
+@or_hosts
 def run_commands(**flags: Any) -> None:
     """Run COMMAND for each item, in a fresh folder, one at a time on each device. Flags go before it.
 
@@ -444,11 +522,12 @@ def token(read_only: bool) -> None:
 @main.command(epilog=ADDRESS_HELP)
 @address_argument(default=None)
 @insecure_option
-def demo(address: str | None, insecure: bool) -> None:
+@or_hosts
+def demo(address: str | None, hosts: list[str] | None, insecure: bool) -> None:
     """Estimate pi on this machine, or on the cluster at ADDRESS, and watch the shares settle."""
     from grainflow.cli.demo import run
 
-    run(address, insecure)
+    run(address, insecure, hosts)
 
 
 @main.command(epilog=ADDRESS_HELP)

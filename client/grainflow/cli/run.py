@@ -18,6 +18,7 @@ from grainflow.cli import lists
 from grainflow.cli.run_report import Report
 from grainflow.client import Client
 from grainflow.cluster import LocalCluster
+from grainflow.ssh.cluster import SSHCluster
 from grainflow_protocol.commands.command import Command, defined
 from grainflow_protocol.commands.placeholders import BRACES, Values
 from grainflow_protocol.errors import GrainflowError
@@ -44,6 +45,7 @@ class Flags(NamedTuple):
     jobs: int | None
     oversubscribe: bool
     address: str | None
+    hosts: list[str] | None
     device: str
     insecure: bool
 
@@ -135,7 +137,7 @@ def _key(command: Command, items: list[Values]) -> Callable[[Values], str]:
 
 @contextlib.contextmanager
 def _connected(flags: Flags) -> Iterator[Client]:
-    if flags.address is not None and flags.jobs is not None:
+    if (flags.address or flags.hosts) and flags.jobs is not None:
         raise ValueError("--jobs is for a run with no cluster. A cluster runs a command on each of its devices")
     variables: dict[str, Any] = {}
     for name, has_value, value in (each.partition("=") for each in flags.env):
@@ -143,7 +145,11 @@ def _connected(flags: Flags) -> Iterator[Client]:
             raise ValueError(f"--env names {name}, which is not set")
         variables[name] = value if has_value else os.environ[name]
     with contextlib.ExitStack() as stack:
-        cluster = flags.address or stack.enter_context(LocalCluster(flags.jobs, device=flags.device))
+        cluster: str | LocalCluster | SSHCluster
+        if flags.hosts:
+            cluster = stack.enter_context(SSHCluster(flags.hosts, device=flags.device))
+        else:
+            cluster = flags.address or stack.enter_context(LocalCluster(flags.jobs, device=flags.device))
         yield stack.enter_context(Client(cluster, insecure=flags.insecure, variables=variables))
 
 

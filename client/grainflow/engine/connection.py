@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from grainflow.engine.outage import Outage
+from grainflow.engine.route import Route
 from grainflow.engine.signals import SignalGuard
 from grainflow.engine.warnings import PendingWarnings
 from grainflow.ledger.job import Ledger
@@ -47,16 +48,23 @@ class Connection:
     """Use it as a context manager around every call and every use of a ledger: that takes the lock."""
 
     def __init__(
-        self, address: str, keys: Keys | None, timeout_s: float, reconnect_s: float, variables: Variables
+        self,
+        address: str,
+        keys: Keys | None,
+        timeout_s: float,
+        reconnect_s: float,
+        variables: Variables,
+        route: Route | None = None,
     ) -> None:
         self.address = address
+        self._route = route
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
         self.why_no_workers: Callable[[], str] = lambda: ""  # says so if the cluster can never have any again
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
         self.host_answers: dict[int, Payload | None] = {}  # None: still awaited. Empty: lost on the way
         self._warnings = PendingWarnings()
-        self._outage = Outage(address, timeout_s, reconnect_s, self.warn)
+        self._outage = Outage(address, timeout_s, reconnect_s, self.warn, route)
         self._ledgers: dict[int, Ledger] = {}
         self._wait_timers: dict[Ledger, _WaitTimer] = {}
         self._journals: weakref.WeakSet[_Closable] = weakref.WeakSet()
@@ -68,7 +76,7 @@ class Connection:
         hello = m.Hello("client", new_id(), PYTHON, numpy_version())
         self._variables = variables
         self.asset_store = AssetStore(hello.id, variables, is_local=address.startswith("ipc://"))
-        self._dialer = Dialer(address, keys, hello, self)
+        self._dialer = Dialer(address if route is None else route.endpoint(), keys, hello, self)
         self.pump = Pump(self._dialer, self._tick, self._on_fault)
         self._background_thread: int | None = None
         self._background_thread = self.pump.start()
@@ -223,6 +231,9 @@ class Connection:
         # Time that this process spent frozen or asleep is not held against anyone.
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
         self._sweep()
+        if self._route is not None and not self._dialer.is_up and self._route.endpoint() != self._dialer.address:
+            self._dialer.address = self._route.endpoint()
+            self._dialer.reconnect()
         active = [ledger for ledger in self._ledgers.values() if ledger.awaited]
         is_expecting = bool(active) or None in self.statuses.values()
         if (
@@ -251,6 +262,8 @@ class Connection:
             remedy = ledger.remedy
         elif ledger.wait_reason >= m.WaitReason.ROOM:
             remedy = f"`grainflow status {self.address}` lists the jobs"
+        if self._route is not None and not self._route.can_be_joined:
+            remedy = "This cluster has only the hosts that it was given"
         if ledger.wait_reason <= m.WaitReason.NEEDS and (cause := self.why_no_workers()):
             ledger.fail(round, GrainflowError(cause), now_s)
             self.pump.announce()

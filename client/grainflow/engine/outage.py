@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 
+from grainflow.engine.route import Route
 from grainflow_protocol import settings
 from grainflow_protocol.errors import ConnectError
 
@@ -15,7 +16,15 @@ _SAY_AGAIN_S = 60.0
 
 
 class Outage:
-    def __init__(self, address: str, timeout_s: float, reconnect_s: float, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        address: str,
+        timeout_s: float,
+        reconnect_s: float,
+        warn: Callable[[str], None],
+        route: Route | None = None,
+    ) -> None:
+        self._route = route
         self._warn = warn
         self._address = address
         self._timeout_s = timeout_s
@@ -37,8 +46,11 @@ class Outage:
                 self._reset()
             return None
         self._down_s += elapsed_s
-        is_patient = has_work and self._down_s < self._reconnect_s and self._address.startswith("tcp://")
-        if is_patient and self._down_s > self._probe_at_s:
+        is_patient = has_work and self._down_s < self._reconnect_s
+        why = "" if self._route is None else self._route.why_unreachable()
+        if is_patient and why and self._down_s > self._probe_at_s:
+            self._note_out_of_reach(why)
+        elif is_patient and self._address.startswith("tcp://") and self._down_s > self._probe_at_s:
             probe = self._probe = self._probe or _Probe(self._address)
             if probe.is_alive():
                 return None
@@ -51,6 +63,8 @@ class Outage:
             return None
         waited_s = self._timeout_s if self._give_up_at_s == self._timeout_s else round(self._down_s)
         self._reset()
+        if self._route is not None:
+            return ConnectError(f"no broker answered at {self._address} for {waited_s:g} s: {why or 'it has stopped'}")
         return ConnectError(
             f"no broker answered at {self._address} for {waited_s:g} s. Check that `grainflow broker` "
             "runs there, that its --bind lets other hosts in, and that no firewall is in the way"
