@@ -27,6 +27,7 @@ from grainflow.job import BaseHandle, BaseJob
 from grainflow.options import GangOptions, Options
 from grainflow.round import Round
 from grainflow.session import Session
+from grainflow.shipping.environment import Env
 from grainflow.shipping.pickling import make_broadcast
 from grainflow.shipping.variables import Given, Variables
 from grainflow_protocol.broadcast import Broadcast
@@ -98,10 +99,19 @@ class AsyncClient:
         reconnect_timeout: float = 600,
         insecure: bool | None = None,
         variables: Given = None,
+        env: Env = None,
     ) -> None:
         checked = Variables(variables)
         self._open_session: Callable[[], Session] = lambda: Session(
-            address, token, connect_timeout, insecure, reconnect_timeout, hosts=hosts, variables=checked, is_async=True
+            address,
+            token,
+            connect_timeout,
+            insecure,
+            reconnect_timeout,
+            hosts=hosts,
+            env=env,
+            variables=checked,
+            is_async=True,
         )
         self._session: Session | None = None
         self._connecting = threading.Lock()
@@ -226,7 +236,7 @@ class AsyncClient:
         """Return once `n` workers have joined. Raises `NoWorkers` after `timeout` seconds."""
         call = StatusCall(await self._connection(), n, timeout)
         await _drive(call)
-        return call.status.workers
+        return call.workers
 
     async def jobs(self, *, ended: bool = False) -> list[JobRecord]:
         """The cluster's open jobs, other clients' too. With `ended`, the recent ones follow, the latest first."""

@@ -21,6 +21,7 @@ from grainflow.futures.sessions import remembered
 from grainflow.job import BaseJob, Job
 from grainflow.options import GangOptions, Options
 from grainflow.session import Session
+from grainflow.shipping.environment import Env
 from grainflow.shipping.pickling import make_broadcast
 from grainflow.shipping.variables import Given, Variables
 from grainflow_protocol.broadcast import Broadcast
@@ -46,6 +47,9 @@ class Client:
 
     `variables` are the environment variables that its grains get: a list of names, whose values are read as each job
     starts, or a dict. No others travel.
+
+    `env` is the Python environment that its grains run in, which each host builds: "mine", a list of requirements, or
+    the path of a requirements.txt, a pyproject.toml or a script with inline metadata. "workers" is the workers' own.
     """
 
     def __init__(
@@ -58,9 +62,17 @@ class Client:
         reconnect_timeout: float = 600,
         insecure: bool | None = None,
         variables: Given = None,
+        env: Env = None,
     ) -> None:
         session = Session(
-            address, token, connect_timeout, insecure, reconnect_timeout, hosts=hosts, variables=Variables(variables)
+            address,
+            token,
+            connect_timeout,
+            insecure,
+            reconnect_timeout,
+            hosts=hosts,
+            env=env,
+            variables=Variables(variables),
         )
         self._session = remembered(session)
         self._connection = self._session.connection
@@ -170,14 +182,14 @@ class Client:
         return call.outcome()
 
     def workers(self) -> list[WorkerRecord]:
-        """The workers that are connected now."""
+        """The workers that are connected now, in this client's environment."""
         return self.wait_for_workers(0)
 
     def wait_for_workers(self, n: int, timeout: float | None = None) -> list[WorkerRecord]:
         """Return once `n` workers have joined. Raises `NoWorkers` after `timeout` seconds."""
         call = StatusCall(self._connection, n, timeout)
         call.drive()
-        return call.status.workers
+        return call.workers
 
     def jobs(self, *, ended: bool = False) -> list[JobRecord]:
         """The cluster's open jobs, other clients' too. With `ended`, the recent ones follow, the latest first."""

@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     weight: float | None
     limit: float | None
     exclusive: bool
+    isolate: bool
 
 
 class GangOptions(TypedDict, total=False):
@@ -56,6 +57,7 @@ class GangOptions(TypedDict, total=False):
     outputs: str | os.PathLike[str] | None
     route: Route | None
     oversubscribe: bool
+    isolate: bool
 
 
 _NOT_FOR_GANGS = {
@@ -102,6 +104,7 @@ def checked(options: Options) -> Options:
                 hint = "batches size themselves; to give fn a list of items, pass vectorize"
             elif name in ("variables", "env", "environment"):
                 hint = "environment variables belong to the client, as in gf.Client(variables=['NAME'])"
+                hint += ", and so do packages, as in gf.Client(env=['scipy'])"
             raise TypeError(f"unknown option {name!r}: {hint}")
         if value is not None:
             given[name] = _CHECKS[name](name, value)
@@ -243,4 +246,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "weight": _between(limits.LEAST_WEIGHT, limits.MOST_WEIGHT, "a job's claim on time beside the usual 1"),
     "limit": _between(limits.LEAST_LIMIT, 1, "a fraction of each device's time"),
     "exclusive": switch,
+    "isolate": switch,
 }

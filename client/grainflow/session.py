@@ -12,6 +12,7 @@ from grainflow.calls.status import StatusCall
 from grainflow.cluster import LocalCluster
 from grainflow.engine.connection import Connection
 from grainflow.engine.warnings import log
+from grainflow.shipping.environment import Env, chosen_env
 from grainflow.shipping.variables import Variables
 from grainflow_protocol import settings
 from grainflow_protocol.wire import keys
@@ -31,6 +32,7 @@ class Session:
         reconnect_timeout: float = 0,
         *,
         variables: Variables | None = None,
+        env: Env = "workers",
         is_async: bool = False,
         hosts: Hosts | None = None,
     ) -> None:
@@ -42,6 +44,7 @@ class Session:
         insecure = options.switch("insecure", insecure)
         if isinstance(address, LocalCluster):
             address._check_open()
+        spec = chosen_env(env)
         setting = "the address"
         if address is None and hosts is None and (address := settings.variable("GRAINFLOW_ADDRESS") or None):
             setting = "GRAINFLOW_ADDRESS"
@@ -62,6 +65,7 @@ class Session:
             reconnect_s,
             variables or Variables(),
             route=route,
+            env=spec,
         )
         if route is not None:
             self.connection.why_no_workers = route.failure
@@ -72,6 +76,8 @@ class Session:
         self._finalizer.atexit = False  # the embedded cluster stops by itself, and the broker sees the link drop
         try:
             StatusCall(self.connection).drive()
+            if spec is not None:
+                self.connection.check_environments("env=")
         except BaseException:
             self.close()
             raise

@@ -15,6 +15,7 @@ from grainflow_gpuworker.gang import addresses
 from grainflow_gpuworker.host import echo
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_gpuworker.host.slots import Slot
+from grainflow_gpuworker.host.supervised import SupervisedSlot
 from grainflow_gpuworker.host.supervisor import Supervisor
 from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
@@ -36,13 +37,14 @@ def run(
     labels: dict[str, str] | None = None,
     gang_listen: str = addresses.AUTO,
     gang_advertise: str | None = None,
+    envs_only: bool = False,
 ) -> None:
-    slots = find_slots(device, procs, memory)
+    slots = find_slots(device, procs, memory, needs_cupy=not envs_only)
     _check_gang_settings(gang_listen, gang_advertise, len(slots))
     slots = [replace(slot, gang_listen=gang_listen, gang_advertise=gang_advertise) for slot in slots]
     name = plain_text(name or socket.gethostname())
     with echo.through_pipes():
-        supervisor = Supervisor(address, keys, lanes, lifetime_s, cache_bytes, labels)
+        supervisor = Supervisor(address, keys, lanes, lifetime_s, cache_bytes, labels, name=name, envs_only=envs_only)
         for number, slot in enumerate(slots):
             supervisor.add(slot, name if len(slots) == 1 else f"{name}-{number}")
         supervisor.run()
@@ -84,7 +86,7 @@ class _Embedded:
                     return False
                 self._owes_answer = True
                 self._scale(int(line) if line.strip().isdigit() else None)
-            settled = all(supervised.has_worked and not supervised.is_leaving for supervised in supervisor.slots)
+            settled = all(supervised.has_worked and not supervised.is_leaving for supervised in self._own())
             if self._owes_answer and supervisor.start_errors:
                 raise DeviceError(supervisor.start_errors.pop())
             if self._owes_answer and settled:
@@ -95,6 +97,9 @@ class _Embedded:
             return False
         return os.getppid() == self._parent
 
+    def _own(self) -> list[SupervisedSlot]:
+        return [supervised for supervised in self._supervisor.slots if not supervised.slot.env_name]
+
     def _answer(self, text: str) -> None:
         self._owes_answer = False
         self._control.sendall(text.encode() + b"\n")
@@ -103,12 +108,12 @@ class _Embedded:
         supervisor = self._supervisor
         supervisor.start_errors.clear()
         slots = self._slots(count)
-        staying = {supervised.name: supervised for supervised in supervisor.slots if not supervised.is_leaving}
+        staying = {supervised.name: supervised for supervised in self._own() if not supervised.is_leaving}
         for number, slot in enumerate(slots):
             if staying.pop(f"local-{number}", None) is None:
                 supervisor.add(slot, f"local-{number}")
         for supervised in staying.values():
-            supervisor.retire(supervised)
+            supervised.retire()
         os.kill(os.getpid(), signal.SIGCHLD)  # wakes the supervisor, so that it starts the workers at once
 
     def _slots(self, count: int | None) -> list[Slot]:

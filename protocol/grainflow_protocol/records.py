@@ -48,6 +48,8 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The name of the gang that holds it."""
     rank: int | None = None
     """Its rank in that gang."""
+    environment: str = ""
+    """The id of the client's environment that it runs in. Empty if it runs in its host's own."""
 
     # The rest come from NVML, for the whole device. Each is `None` on a CPU, and where NVML does not report it.
     utilization: int | None = None

@@ -18,6 +18,7 @@ from grainflow_broker.core.control.inputs import InputCache
 from grainflow_broker.core.control.lifecycle import JobLifecycle
 from grainflow_broker.core.control.loading import Loader
 from grainflow_broker.core.control.membership import Membership
+from grainflow_broker.core.control.provisioning import Provisioner
 from grainflow_broker.core.control.reports import Reports
 from grainflow_broker.core.control.stopping import Stopper
 from grainflow_broker.core.placement.placement import Placement
@@ -62,6 +63,7 @@ class Scheduler:
         self._departures = departures = Departures(cluster, assigner)
         self._gangs = gangs.Gangs(cluster, placement.gang_queue, inputs, lifecycle, self._reports, departures)
         self._membership = Membership(cluster, lifecycle, assigner, self._faults, self._gangs, departures, silence_s)
+        self._provisioner = Provisioner(cluster, assigner)
         self._silence_s = silence_s
         self._unsent: dict[Connection, None] = {}
 
@@ -97,6 +99,8 @@ class Scheduler:
     def take_output(self, now_s: float) -> list[tuple[Hashable, list[Buffer]]]:
         """Act on all that has been received, and return the frames for each address."""
         self._lifecycle.check_deferred(now_s)
+        if self.cluster.environments.changed:
+            self._provisioner.tell_supervisors(now_s)
         if self._gangs.started:
             self._gangs.restart_after_failures(now_s)
         if self.placement.is_active and self.placement.is_due:
@@ -146,6 +150,8 @@ class Scheduler:
             self._membership.note_readings(peer, message, now_s)
         elif isinstance(peer, Supervisor) and isinstance(message, m.HostAnswer):
             hosts.answer(peer, message, payload)
+        elif isinstance(peer, Supervisor) and isinstance(message, m.Provided):
+            self._provisioner.provided(peer, message, now_s)
         elif isinstance(peer, Fetcher) and isinstance(message, m.Want):
             self.assets.want(peer, self.cluster.jobs.get(message.job), message, payload, now_s)
         elif peer is None and isinstance(message, m.Hello):
@@ -170,7 +176,8 @@ class Scheduler:
                 if type(message) is m.Close:
                     client.send(message)  # which also drops the results that are still queued for it
             case m.StatusRequest():
-                client.send(status.of(self.cluster, now_s, message.request))
+                self._provisioner.tell_supervisors(now_s)
+                client.send(status.of(self.cluster, now_s, message.request, client.hello.environment))
             case m.Cancel():
                 for job in [job for job in self.cluster.jobs.values() if job.id == message.id]:
                     self._lifecycle.close(job, now_s, cancelled_by="on request")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import asdict
 
 from grainflow_broker.core.control import hosts, notices
+from grainflow_broker.core.placement import builds
 from grainflow_broker.core.placement.memory import declared_bytes
 from grainflow_broker.core.state.history import EndedJob, PastRound
 from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
@@ -17,12 +18,16 @@ _NO_READING = Reading()
 _NO_ROUND = PastRound()
 
 
-def of(cluster: Cluster, now_s: float, request: int = 0) -> Status:
+def of(cluster: Cluster, now_s: float, request: int = 0, environment: str = "") -> Status:
+    """`environment` is that of the client who asks."""
     jobs = cluster.jobs.values()
     shares = _shares(cluster)
     workers = [_worker_record(cluster, worker, shares, now_s) for worker in listed_workers(cluster, now_s)]
     ended = [_ended_record(job, now_s) for job in ended_jobs(cluster)]
-    return Status(request, workers, [_job_record(job, now_s) for job in jobs], ended, hosts.listed(cluster, now_s))
+    is_building = bool(environment) and cluster.environments.wanted[environment].is_pending
+    build_error = environment and builds.why_failed(environment, cluster)
+    records = [_job_record(job, now_s) for job in jobs]
+    return Status(request, workers, records, ended, hosts.listed(cluster, now_s), is_building, build_error)
 
 
 def listed_workers(cluster: Cluster, now_s: float) -> list[Worker]:
@@ -105,6 +110,7 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
         memory_declared=declared_bytes(worker),
         gang=worker.gang.job.spec.name if worker.gang else "",
         rank=worker.rank if worker.gang else None,
+        environment=hello.environment,
         **asdict(reading),
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 from grainflow import options as checks
 from grainflow.calls.base import Call, ListCall
 from grainflow.calls.prepare import prepare
-from grainflow.calls.status import StatusCall
+from grainflow.calls.status import BuiltCall, StatusCall
 from grainflow.engine.connection import Connection
 from grainflow.engine.loader import Loader
 from grainflow.options import Options
@@ -25,12 +25,12 @@ _COMEBACK_S = 3.0  # a worker that is being restarted keeps its name
 class EverywhereCall(Call):
     def __init__(self, connection: Connection, function: Callable[[], Any], options: Options) -> None:
         super().__init__(connection)
-        for name in ("checkpoint", "key", "vectorize", "speculate"):
+        for name in ("checkpoint", "key", "vectorize", "speculate", "isolate"):
             if options.get(name):
                 raise TypeError(f"on_each_worker has no option {name!r}, as it makes one call on each worker")
         self._function = WithoutItem(checks.function("fn", function))
         self._options: Options = {"wait": _COMEBACK_S, "progress": False, **checks.checked(options)}
-        self._status: StatusCall | None = StatusCall(connection)
+        self._status: StatusCall | None = BuiltCall(connection, on_all=True)
         self._names: deque[str] = deque()
         self._calls: dict[str, ListCall] = {}
         self._results: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class EverywhereCall(Call):
         if self._status is not None:
             if not self._status.advance():
                 return False
-            workers, self._status = self._status.status.workers, None
+            workers, self._status = self._status.workers, None
             self._names += [each.name for each in workers if each.python == PYTHON and each.state != "draining"]
         for name, call in list(self._calls.items()):
             if _is_unfit(call):

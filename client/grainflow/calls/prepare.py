@@ -122,6 +122,7 @@ class _Call:
             requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
             has_setup=options.get("setup") is not None,
             settings=self.fields.pop("settings", None) or script_settings.pack(),
+            isolate=options.get("isolate", False),
             **self.fields,
         )
         # A stream raises an error when its reader gets there, as a loop would.

@@ -9,7 +9,7 @@ from grainflow import options as checks
 from grainflow.calls.base import Call
 from grainflow.engine.connection import Connection
 from grainflow.engine.warnings import log
-from grainflow_protocol.errors import GrainflowError, NoWorkers
+from grainflow_protocol.errors import BuildError, GrainflowError, NoWorkers
 from grainflow_protocol.records import JobRecord, WorkerRecord
 from grainflow_protocol.wire.features import FIRST_VERSION
 from grainflow_protocol.wire.messages import Cancel, Restart, Status, plain_text
@@ -32,6 +32,11 @@ class StatusCall(Call):
         self._request: int | None = None
         self.status = Status(0, [], [])
 
+    @property
+    def workers(self) -> list[WorkerRecord]:
+        """Those that run in this client's environment."""
+        return [worker for worker in self.status.workers if worker.environment == self.connection.environment]
+
     def is_ready(self) -> bool:
         return self._request is not None and self.connection.statuses[self._request] is not None
 
@@ -47,7 +52,9 @@ class StatusCall(Call):
             raise answer
         self.status = answer
         waited_s = time.monotonic() - self._began_s
-        have = sum(worker.state != "restarting" for worker in answer.workers)
+        have = sum(worker.state != "restarting" for worker in self.workers)
+        if have < self._workers and answer.build_error and not self.connection.may_gain_hosts():
+            raise BuildError(f"this client has no workers, as {answer.build_error}")
         if have < self._workers and (cause := self.connection.why_no_workers()):
             raise GrainflowError(cause)
         if have < self._workers and self._timeout_s is not None and waited_s >= self._timeout_s:
@@ -61,6 +68,26 @@ class StatusCall(Call):
     def cancel(self) -> None:
         with self.connection as connection:
             connection.statuses.pop(self._request or 0, None)
+
+
+class BuiltCall(StatusCall):
+    """Asks until hosts have set this client's environment up: all of them, or the first."""
+
+    def __init__(self, connection: Connection, *, on_all: bool) -> None:
+        super().__init__(connection)
+        self._on_all = on_all
+
+    def advance(self) -> bool:
+        if not super().advance():
+            return False
+        if self.status.build_error and not self.connection.may_gain_hosts():
+            raise BuildError(f"this client has no workers, as {self.status.build_error}")
+        if not (self.status.is_building or self.status.build_error) or (self.workers and not self._on_all):
+            return True
+        if time.monotonic() - self._began_s >= self._say_at_s:
+            self._say_at_s += 60
+            log.warning("grainflow: waiting for hosts to set this client's environment up")
+        return False
 
 
 class CancelCall(StatusCall):
@@ -109,7 +136,8 @@ class RestartCall(StatusCall):
         if not super().advance():
             return False
         if self._old is None:
-            self._old = {worker.name: worker.pid for worker in _to_restart(self._names, self.status.workers)}
+            workers = self.workers if self.connection.environment else self.status.workers
+            self._old = {worker.name: worker.pid for worker in _to_restart(self._names, workers)}
         if not (left := self._old.keys() - {worker.name for worker in self.outcome()}):
             return True
         if cause := self.connection.why_no_workers():
@@ -129,7 +157,8 @@ class RestartCall(StatusCall):
 
 
 def _to_restart(names: list[str], workers: list[WorkerRecord]) -> list[WorkerRecord]:
-    staying = [worker for worker in workers if worker.state != "draining"]
+    # An isolated job's workers leave when it ends, and so might never be back.
+    staying = [worker for worker in workers if worker.state != "draining" and "/" not in worker.environment]
     for name in names:
         if not any(name in (worker.name, worker.host) for worker in staying):
             known = ", ".join(worker.name for worker in staying[:_MOST_LISTED]) or "none"

@@ -118,7 +118,7 @@ def _check_cluster(address: str | None, insecure: bool) -> Iterator[Finding]:
         return
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # `insecure` was reported above
-            client = Client(address, insecure=insecure, connect_timeout=BROKER_TIMEOUT_S)
+            client = Client(address, insecure=insecure, connect_timeout=BROKER_TIMEOUT_S, env="workers")
         with client:
             workers = client.workers()
     except ConnectError as error:

@@ -266,6 +266,7 @@ def broker(bind: str, silence: float, grace: float, http: tuple[str, int] | None
     help="Where a rank listens for the others, while its gang runs. PORTS is one, or a range such as 7600-7607.",
 )
 @option("--gang-advertise", metavar="HOST[:PORT]", help="What other ranks dial, if that differs, as behind NAT.")
+@option("--envs-only", is_flag=True, help="Run workers only in clients' environments. The host then needs no CuPy.")
 @insecure_option
 @logged
 def worker(
@@ -280,6 +281,7 @@ def worker(
     lifetime: float | None,
     gang_listen: str,
     gang_advertise: str | None,
+    envs_only: bool,
     insecure: bool,
 ) -> None:
     """Run a process per device for the broker at ADDRESS, which need not be up yet."""
@@ -292,7 +294,7 @@ def worker(
     from grainflow_gpuworker.main import run
 
     gang = settings.unquoted(gang_listen), settings.unquoted(gang_advertise or "") or None
-    run(address, cluster_keys, device, procs, lanes, name, lifetime, memory, cache, labels, *gang)
+    run(address, cluster_keys, device, procs, lanes, name, lifetime, memory, cache, labels, *gang, envs_only=envs_only)
 
 
 @main.command()

@@ -50,7 +50,7 @@ def show(address: str, insecure: bool, *, as_json: bool) -> None:
 
 
 def cancel(job: str, address: str, insecure: bool) -> None:
-    with Client(address, insecure=insecure, connect_timeout=TIMEOUT_S) as client:
+    with Client(address, insecure=insecure, connect_timeout=TIMEOUT_S, env="workers") as client:
         if runs.cancel(Hosts(client._connection), job):
             return
         record = client.cancel(job)
@@ -59,7 +59,7 @@ def cancel(job: str, address: str, insecure: bool) -> None:
 
 
 def restart(names: tuple[str, ...], address: str, insecure: bool, *, force: bool, timeout_s: float) -> None:
-    with Client(address, insecure=insecure, connect_timeout=TIMEOUT_S) as client:
+    with Client(address, insecure=insecure, connect_timeout=TIMEOUT_S, env="workers") as client:
         try:
             workers = client.restart_workers(*names, force=force, timeout=timeout_s)
         except TimeoutError as error:

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from grainflow.engine.outage import Outage
 from grainflow.engine.route import Route
@@ -19,14 +19,17 @@ from grainflow.engine.signals import SignalGuard
 from grainflow.engine.warnings import PendingWarnings
 from grainflow.ledger.job import Ledger
 from grainflow.shipping.assets import AssetStore
+from grainflow.shipping.environment import VersionCheck
 from grainflow.shipping.variables import Variables
 from grainflow_protocol.errors import (
+    BuildError,
     Cancelled,
     ConnectError,
     GrainflowError,
     LimitExceeded,
     NoWorkers,
     ProtocolError,
+    VersionMismatch,
 )
 from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire import messages as m
@@ -35,9 +38,13 @@ from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.pump import Pump
 
+if TYPE_CHECKING:
+    from grainflow_protocol.environments.spec import EnvSpec
+
 _SAY_WAITING_S = 2.0
 _SAY_AGAIN_S = 60.0
 _LONGEST_TICK_S = 0.3
+_HOSTS_RETURN_S = 10.0  # after a broker's restart, a host whose build failed may be the first to come back
 
 
 class _Closable(Protocol):
@@ -55,12 +62,17 @@ class Connection:
         reconnect_s: float,
         variables: Variables,
         route: Route | None = None,
+        env: EnvSpec | None = None,
     ) -> None:
         self.address = address
         self._route = route
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
         self.why_no_workers: Callable[[], str] = lambda: ""  # says so if the cluster can never have any again
+        self.expects_hosts: Callable[[], bool] = lambda: False  # true while some are still being started
+        self.environment = "" if env is None else env.digest
+        self._broker_features: tuple[str, ...] = ()
+        self._hosts_return_by_s = 0.0
         self.statuses: dict[int, m.Status | GrainflowError | None] = {}
         self.host_answers: dict[int, Payload | None] = {}  # None: still awaited. Empty: lost on the way
         self._warnings = PendingWarnings()
@@ -74,7 +86,9 @@ class Connection:
         self._pid = os.getpid()
         self._interrupt = SignalGuard()
         hello = m.Hello("client", new_id(), PYTHON, numpy_version())
+        hello.environment, hello.env_spec = self.environment, b"" if env is None else env.encode()
         self._variables = variables
+        self._versions = VersionCheck(self.warn)
         self.asset_store = AssetStore(hello.id, variables, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address if route is None else route.endpoint(), keys, hello, self)
         self.pump = Pump(self._dialer, self._tick, self._on_fault)
@@ -117,6 +131,14 @@ class Connection:
         if self.is_closed:
             raise GrainflowError("this client is closed")
 
+    def check_environments(self, option: str) -> None:
+        if features.ENVIRONMENTS not in self._broker_features:
+            raise VersionMismatch(f"the broker at {self.address} is too old for {option}: upgrade it")
+
+    def may_gain_hosts(self) -> bool:
+        """Whether a build that has failed on every host may yet succeed on another."""
+        return time.monotonic() < self._hosts_return_by_s or self.expects_hosts()
+
     @contextlib.contextmanager
     def running_user_code(self) -> Iterator[None]:
         """Refuse the client to the calling thread meanwhile: a call from a job's items could wait for those items."""
@@ -141,10 +163,14 @@ class Connection:
 
     def open(self, ledger: Ledger, wait_s: float | None, journal: _Closable | None) -> None:
         self.check_open()
+        if ledger.spec.isolate:
+            self.check_environments("isolate=")
         if self._abandoned or len(self._ledgers) >= limits.JOBS_PER_CLIENT:
             self._sweep()  # a stream that was dropped ends before the next job begins
             if len(self._ledgers) >= limits.JOBS_PER_CLIENT:
                 raise LimitExceeded(f"a client has at most {limits.JOBS_PER_CLIENT} open jobs: close some")
+        if self._versions.unsaid:
+            self._versions.warn_if_used(ledger.program)
         ledger.send, ledger.recovery.warn = self._dialer.send, self.warn
         if journal is not None:
             self._journals.add(journal)
@@ -256,6 +282,10 @@ class Connection:
             return
         reason, since_s = ledger.waiting
         timer.waited_s += min(elapsed_s, now_s - since_s)
+        if ledger.wait_reason is m.WaitReason.BUILD and not self.may_gain_hosts():
+            ledger.fail(round, BuildError(f"{ledger.spec.name} cannot run, as {reason}"), now_s)
+            self.pump.announce()
+            return
         which = " that does" if ledger.wait_reason is m.WaitReason.NEEDS else ""
         remedy = f"Start one{which} with `grainflow worker {self.address}`"
         if ledger.wait_reason is m.WaitReason.WORKERS and ledger.remedy:
@@ -279,6 +309,9 @@ class Connection:
             self.warn(f"{ledger.spec.name} is waiting for a worker, as {reason}. {remedy}")
 
     def on_welcome(self, welcome: m.Welcome) -> None:
+        if self._broker_features:
+            self._hosts_return_by_s = time.monotonic() + _HOSTS_RETURN_S
+        self._broker_features = welcome.features
         if missing := features.describe_missing(f"the broker at {self.address}", welcome):
             self.warn(missing)
         for ledger in list(self._ledgers.values()):
@@ -294,6 +327,9 @@ class Connection:
                     client = ledger.spec.environment.client
                     for text in self._variables.differences(message.worker, message.variables, client):
                         self.warn(text)
+                if type(message) is m.Printed and message.packages:
+                    self._versions.compare(message.worker, message.packages)
+                    self._versions.warn_if_used(ledger.program)
                 ledger.receive(message, payload, time.monotonic())
                 if ledger.is_closed:
                     self._forget(ledger)

@@ -201,7 +201,7 @@ class CallQueue:
         if self._census is None and self._waiting and time.monotonic() - self._counted_s > _RECOUNT_S:
             self._census = StatusCall(self._connection)
         if self._census is not None and self._census.advance():
-            self._window.lanes = count_lanes(self._census.status.workers, self._options)
+            self._window.lanes = count_lanes(self._census.workers, self._options)
             self._census, self._counted_s = None, time.monotonic()
 
     def has_new_settings(self, of_job: bytes) -> bool:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 from grainflow import options as checks
-from grainflow.calls.status import StatusCall
+from grainflow.calls.status import BuiltCall
 from grainflow.futures.call_queue import Call, CallQueue, count_lanes, prepare_stream
 from grainflow.options import Options
 from grainflow.session import Session
@@ -81,9 +81,9 @@ class Executor(concurrent.futures.Executor):
     @property
     def lanes(self) -> int:
         """How many calls the cluster can run at once, as it is now."""
-        call = StatusCall(self._connection)
+        call = BuiltCall(self._connection, on_all=False)
         call.drive()
-        return count_lanes(call.status.workers, self._options)
+        return count_lanes(call.workers, self._options)
 
     @property
     def _max_workers(self) -> int:

@@ -57,7 +57,7 @@ class Ledger:
         self._kept_count = 0
         self._first_block: Block | None = None
         self._generation = 0
-        self._program = program
+        self.program = program
         self._tolerated = tolerated
         self._serial = self._number = 0
         self._is_known = False  # the broker has been told of the job on this link
@@ -160,7 +160,7 @@ class Ledger:
     def _open(self) -> None:
         self._is_known = True
         self.send(m.Open(self.id, self.spec, self._generation), NO_PAYLOAD)
-        self._offer(m.BlobKind.PROGRAM, 0, self._program)
+        self._offer(m.BlobKind.PROGRAM, 0, self.program)
 
     def _submit(self, round: RoundLedger, now_s: float) -> None:
         if not round.missing and not self.spec.rounds:
@@ -294,7 +294,7 @@ class Ledger:
                 self.send(m.Blob(self.id, kind, block[0], block[1]), block[2])
                 index, size = block[1], size + payload_bytes(block[2])
         elif kind is m.BlobKind.PROGRAM:
-            self.send(m.Blob(self.id, kind), self._program)
+            self.send(m.Blob(self.id, kind), self.program)
         elif pull.start != round.spec.serial:
             return
         elif kind is m.BlobKind.ARGUMENTS and round.arguments is not None:

@@ -56,7 +56,8 @@ class Ready:
 
 def root() -> Path:
     cache = settings.variable("XDG_CACHE_HOME") or "~/.cache"
-    return Path(settings.variable("GRAINFLOW_ENV_DIR") or f"{cache}/grainflow/envs").expanduser().absolute()
+    home = settings.variable("GRAINFLOW_HOME") or f"{cache}/grainflow"
+    return Path(settings.variable("GRAINFLOW_ENV_DIR") or f"{home}/envs").expanduser().absolute()
 
 
 def find(spec: EnvSpec, target: Target = CPU) -> Ready | None:

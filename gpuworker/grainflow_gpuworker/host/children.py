@@ -97,6 +97,13 @@ def _mark_of(process: psutil.Process) -> str:
     return ""
 
 
+def kill_tree_of(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        _kill_tree(psutil.Process(pid))
+
+
 def _kill_tree(root: psutil.Process) -> None:
     import psutil
 

@@ -29,7 +29,9 @@ THREAD_VARIABLES = (
 )
 
 
-def find_slots(device: str = "auto", procs: int | None = None, memory: int | None = None) -> list[Slot]:
+def find_slots(
+    device: str = "auto", procs: int | None = None, memory: int | None = None, *, needs_cupy: bool = True
+) -> list[Slot]:
     """At least one slot, or `DeviceError`.
 
     `device` is "auto", "cpu", "cuda", or a list such as "cuda:0,cuda:1" that counts as CUDA does, within
@@ -48,7 +50,7 @@ def find_slots(device: str = "auto", procs: int | None = None, memory: int | Non
         return _cpu_slots(procs, memory)
     if len(gpus) <= max(indices or [0]):
         raise _too_few_gpus(device, len(gpus))
-    if importlib.util.find_spec("cupy") is None:
+    if needs_cupy and importlib.util.find_spec("cupy") is None:
         raise cupy_failure(f"this host has a GPU ({gpus[0].model}), but CuPy is not installed")
     if indices is not None:
         gpus = [gpus[index] for index in indices]

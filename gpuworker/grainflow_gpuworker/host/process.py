@@ -55,7 +55,7 @@ class WorkerProcess:
         try:
             # It starts by exec, since CUDA does not survive a fork, and unbuffered, since it may be killed.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "grainflow_gpuworker.run.main", name],
+                [slot.python or sys.executable, "-P", "-u", "-m", "grainflow_gpuworker.run.main", name],
                 stdin=subprocess.PIPE,
                 pass_fds=(page, theirs, *(end for ends in pipes.ends.values() for end in ends)),
                 env=heap.RECYCLING | os.environ | slot.environment | children.mark(settings.supervisor, self.id),

@@ -18,3 +18,5 @@ class Slot(msgspec.Struct, frozen=True):
     gang_listen: str = "auto"
     gang_advertise: str | None = None
     index: int | None = None  # the card's number, as in `nvml.Gpu`
+    env_name: str = ""  # of the client's environment that its worker runs in; empty: the host's own
+    python: str = ""  # that environment's interpreter

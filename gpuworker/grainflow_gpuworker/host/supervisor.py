@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import zmq
 from msgspec.structs import replace
@@ -21,12 +22,16 @@ from grainflow_gpuworker.host.launch import WorkerSettings
 from grainflow_gpuworker.host.process import WorkerProcess
 from grainflow_gpuworker.host.readings import Gauges
 from grainflow_gpuworker.host.slots import Slot
+from grainflow_gpuworker.host.supervised import SupervisedSlot
 from grainflow_protocol.errors import DeviceError, GrainflowError
 from grainflow_protocol.wire import limits, sockets
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id
 from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.link import Payload
-from grainflow_protocol.wire.messages import AskHost, Died, Hello, Kill, Message, Welcome, plain_text
+from grainflow_protocol.wire.messages import AskHost, Died, Hello, Kill, Message, Provide, Release, Welcome, plain_text
+
+if TYPE_CHECKING:
+    from grainflow_gpuworker.environments.hosting import Hosting
 
 log = logging.getLogger("grainflow.worker")
 
@@ -40,20 +45,6 @@ _HANDOVER_S = 30.0  # up to this much of the end of a lifetime is reserved for m
 _ORPHAN_S = 1.5  # a worker that can still run Python stops its own grain this soon after losing the broker
 
 
-class SupervisedSlot:
-    """A slot, with the process that currently fills it and the history that decides its restarts."""
-
-    def __init__(self, slot: Slot, name: str) -> None:
-        self.slot = slot
-        self.name = name
-        self.process: WorkerProcess | None = None
-        self.start_at_s = 0.0
-        self.deaths = 0  # how often its process has died in quick succession
-        self.has_started = False
-        self.has_worked = False
-        self.is_leaving = False
-
-
 class Supervisor:
     def __init__(
         self,
@@ -63,6 +54,9 @@ class Supervisor:
         lifetime_s: float | None = None,
         cache_bytes: int = limits.HOST_CACHE_BYTES,
         labels: dict[str, str] | None = None,
+        *,
+        name: str = "",
+        envs_only: bool = False,
     ) -> None:
         self._end_s = math.inf if lifetime_s is None else time.monotonic() + lifetime_s
         self._leave_by_s = None if lifetime_s is None else self._end_s - min(lifetime_s / 10, _HANDOVER_S)
@@ -82,6 +76,9 @@ class Supervisor:
         self._refusal: GrainflowError | None = None
         self._log_waiting_at_s: float | None = time.monotonic() + _LOG_WAITING_S
         hello = Hello("supervisor", self._id, PYTHON, host=plain_text(socket.gethostname()), pid=os.getpid())
+        hello.name, hello.envs_only = name, envs_only
+        self._envs_only = envs_only
+        self._hosting: Hosting | None = None  # until a client asks for an environment
         self._dialer = Dialer(address, keys, hello, self)
         self._runs = RunService(self._settings, self._dialer)
 
@@ -91,14 +88,10 @@ class Supervisor:
         ours = {"GRAINFLOW_SLOT": next(text for text in map(str, itertools.count(1)) if text not in taken)}
         ours["GRAINFLOW_GPU_LOCK"] = slot.uuid and os.path.join(self._settings.cache, f"{slot.uuid}.lock")
         self.slots.append(SupervisedSlot(replace(slot, environment=slot.environment | ours), name))
+        if self._envs_only:
+            self.slots[-1].start_at_s = math.inf  # it only marks the place for the workers of environments
         if slot.uuid:
             self._gauges.watch(slot.uuid)
-
-    def retire(self, supervised: SupervisedSlot) -> None:
-        """Remove a slot, once its worker has finished its running grains and moved its state away."""
-        supervised.is_leaving = True
-        if supervised.process is not None:
-            supervised.process.drain()
 
     def run(self, on_tick: Callable[[], bool] | None = None, watch: tuple[int, ...] = ()) -> None:
         """Run until every worker has left or, if there is an `on_tick`, until that returns false.
@@ -131,6 +124,8 @@ class Supervisor:
                 raise DeviceError(self.start_errors[0])
 
     def _kill_workers(self) -> None:
+        if self._hosting is not None:
+            self._hosting.close()
         for process in self._processes():
             process.kill()
         for process in self._processes():
@@ -141,7 +136,8 @@ class Supervisor:
 
     def _living(self) -> dict[int, int]:
         """The children that were started on purpose: the id in each one's mark, by its pid."""
-        return {each.pid: each.id for each in self._processes()} | self._runs.living()
+        builders = self._hosting.builders() if self._hosting else {}
+        return {each.pid: each.id for each in self._processes()} | self._runs.living() | builders
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
@@ -156,7 +152,7 @@ class Supervisor:
         if self._signals and not all(supervised.is_leaving for supervised in self.slots):
             log.info("finishing the grains that have started; signal again to stop at once")
             for supervised in self.slots:
-                self.retire(supervised)
+                supervised.retire()
         now_s = time.monotonic()
         if self._leave_by_s is not None and now_s >= self._leave_by_s:
             self._end_lifetime(now_s)
@@ -167,6 +163,8 @@ class Supervisor:
             self._supervise(supervised, now_s)
         if self._runs.step(now_s):
             children.end_orphans(self._id, self._living())
+        if self._hosting is not None:
+            self._hosting.step(now_s)
         children.reap(self._living())
         if self._dialer.is_up and (readings := self._gauges.take()) is not None:
             self._dialer.send(readings)
@@ -177,7 +175,7 @@ class Supervisor:
         for supervised in self.slots:
             if not supervised.is_leaving:
                 log.info("%s is leaving, since its lifetime is nearly over", supervised.name)
-                self.retire(supervised)
+                supervised.retire()
             if now_s >= self._end_s - _TICK_S and supervised.process is not None:
                 supervised.process.was_cancelled = True  # its grain is then not blamed for the death
                 supervised.process.kill("was stopped at the end of its lifetime")
@@ -253,7 +251,9 @@ class Supervisor:
     ) -> None:
         if not supervised.has_started and not may_be_chance:
             # The worker never opened its device, so the cause is in this host's set-up and a restart would fail too.
-            supervised.is_leaving = True
+            supervised.is_leaving, supervised.start_error = True, how
+            if supervised.slot.env_name:  # its client is told, and the host is not at fault
+                return
             self.start_errors.append(f"{supervised.name} {how}")
             if len(self.slots) > 1:
                 log.error("%s %s", supervised.name, how)
@@ -285,6 +285,14 @@ class Supervisor:
     def on_message(self, message: Message, payload: Payload) -> None:
         if isinstance(message, AskHost):
             self._runs.receive(message, payload)
+        if isinstance(message, Provide):
+            from grainflow_gpuworker.environments.hosting import Hosting
+
+            self._hosting = self._hosting or Hosting(self._id, self.slots, self._dialer.send)
+            self._hosting.provide(message)
+            os.kill(os.getpid(), signal.SIGCHLD)  # ends the supervisor's sleep
+        elif isinstance(message, Release) and self._hosting is not None:
+            self._hosting.release(message.name)
         if not isinstance(message, Kill):
             return
         for process in self._processes():
@@ -296,6 +304,8 @@ class Supervisor:
     def on_lost(self) -> None:
         now_s = time.monotonic()
         self._log_waiting_at_s = now_s + _LOG_WAITING_S
+        if self._hosting is not None:
+            self._hosting.release_all()
         # The workers have most likely lost their links too, but one whose grain holds the GIL cannot notice that.
         for process in self._processes():
             self._orphans.setdefault(process, (process.page.heartbeat, now_s))

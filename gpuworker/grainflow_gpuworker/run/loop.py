@@ -31,6 +31,7 @@ from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_gpuworker.surroundings.clients import Surroundings
+from grainflow_gpuworker.surroundings.packages import LoadedPackages
 from grainflow_gpuworker.surroundings.variable_reads import VariableReads
 from grainflow_protocol import current
 from grainflow_protocol.errors import GrainflowError
@@ -82,6 +83,9 @@ class Worker:
         self._workspaces = workspaces = Workspaces(fetcher, cache, backend.memory, self._surroundings)
         current.worker_files = functools.cache(lambda: _file_service(cache, fetcher, workspaces))
         self._variable_reads = VariableReads(lambda: workspaces.job, by_design=set(settings.slot.environment))
+        # An embedded worker has its client's packages, and so has one in the environment that a client named.
+        has_clients = settings.address.startswith("ipc://") or settings.slot.env_name.partition("/")[0]
+        self._packages = None if has_clients else LoadedPackages(self._dialer.send)
         self._packer = ResultPacker(backend, self._quit, workspaces)
         self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
         self._postponed: list[tuple[m.Adopt, Payload]] = []
@@ -184,7 +188,7 @@ class Worker:
         self._pump.lock.acquire()
         if job.spec.has_setup:
             self._workspaces.look_for_outputs(job)
-        self._send_output()
+        self._send_output(job)
         if job.spec.rounds:
             job.trace = trace.pack(0, 0, trace.LOADING, began_s, clock(), 0.0, 0.0, 0.0)
         self._fair_share.loading = None
@@ -222,7 +226,7 @@ class Worker:
         batch.job.state = self._backend.state  # a grain may have set it
         if len(self._fair_share.running) == 1:
             self._workspaces.look_for_outputs(batch.job)
-        self._send_output()  # output goes before the results, since they may end the job
+        self._send_output(batch.job)  # output goes before the results, since they may end the job
         if slice.await_device is None:
             self._report_slice(slice, runner, lane)
         else:
@@ -263,7 +267,9 @@ class Worker:
         except BaseException as error:
             self._crash(error)
 
-    def _send_output(self) -> None:
+    def _send_output(self, job: LoadedJob) -> None:
+        if self._packages is not None:
+            self._packages.report(job)
         self._output.end_lines()
         if self._output.pending:
             self._output.send_pending(self._dialer.send)
@@ -332,10 +338,15 @@ class Worker:
             self._dismiss()
         self._leave_gang()
         self._inbox.close_all()
-        self._workspaces.forget()
+        self._forget(None)
         self._tidy_at_s = clock() + _TIDY_AFTER_S
         for job in self._inbox.closing:
             self._orphans.setdefault(job, clock())
+
+    def _forget(self, client: int | None) -> None:
+        self._workspaces.forget(client)
+        if self._packages is not None:
+            self._packages.forget(client)
 
     def on_refused(self, error: GrainflowError) -> None:
         """Do nothing: the supervisor is refused too, and logs it once for the whole host."""
@@ -350,7 +361,7 @@ class Worker:
                     self._leave_gang()
             self._inbox.receive(message, payload, clock())
         elif isinstance(message, m.ClientLeft):
-            self._workspaces.forget(message.client)
+            self._forget(message.client)
             self._tidy_at_s = clock() + _TIDY_AFTER_S
         elif isinstance(message, m.Dismiss):
             self._dismiss()
@@ -400,6 +411,5 @@ def _hardware(settings: launch.Launch, backend: Backend) -> m.Hardware:
 
 def _hello(settings: launch.Launch, hardware: m.Hardware) -> m.Hello:
     name, host = m.plain_text(settings.name), m.plain_text(socket.gethostname())
-    return m.Hello(
-        "worker", settings.id, PYTHON, numpy_version(), name, host, os.getpid(), settings.supervisor, hardware
-    )
+    place = name, host, os.getpid(), settings.supervisor, hardware
+    return m.Hello("worker", settings.id, PYTHON, numpy_version(), *place, environment=settings.slot.env_name)

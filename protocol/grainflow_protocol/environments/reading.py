@@ -31,6 +31,8 @@ def read_env(env: object) -> EnvSpec:
         from grainflow_protocol.environments.installed import copy_installed
 
         return copy_installed(_PYTHON)
+    if isinstance(env, str) and env.endswith(".spec"):  # how a detached run's script gets its environment
+        return EnvSpec.decode(Path(env).read_bytes())
     listing = Listing()
     if isinstance(env, str | os.PathLike):
         _add_path(listing, Path(env).expanduser())

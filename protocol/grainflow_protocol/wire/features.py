@@ -10,6 +10,7 @@ OUTPUT = "output"  # `Printed.records`, and what child processes write
 SURROUNDINGS = "surroundings"  # `JobSpec.settings`, `JobEnvironment.variables` and `Printed.variables`
 FILES = "files"  # a `Want` with a payload, and the notes of a block
 RUNS = "runs"  # `AskHost` and `Status.hosts`
+ENVIRONMENTS = "environments"  # `Provide`, `Provided`, `Release` and `JobSpec.isolate`
 
 _WITHOUT = {
     HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
@@ -18,6 +19,7 @@ _WITHOUT = {
     SURROUNDINGS: "grains do not get the client's variables=, or the script's sys.argv and settings",
     FILES: "gf.File, gf.output, commands and key= do not work with it",
     RUNS: "it takes no detached runs",
+    ENVIRONMENTS: "env= and isolate= do not work with it",
 }
 ALL = tuple(_WITHOUT)
 FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features

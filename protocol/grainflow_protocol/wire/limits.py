@@ -57,6 +57,9 @@ HOST_CACHE_BYTES = 4 * GIB
 PACKAGE_DATA_BYTES = 16 * MIB  # of the files in a package that are not Python
 SHIPPED_FILES = 50_000  # in one package or upload
 
+# Environments
+IDLE_ENVIRONMENT_S = 60.0  # its workers stay this long after its last client has left
+
 # What grains print and log, for each job on each worker
 OUTPUT_LINES_AT_ONCE = 500
 OUTPUT_LINES_PER_S = 50

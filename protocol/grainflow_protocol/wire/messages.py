@@ -106,6 +106,9 @@ class Hello(Message):
     silence_s: Seconds = 0.0  # what its socket was opened with; 0: any
     version: Name = ""  # of grainflow; 0.1.0 does not say
     features: Features = ()
+    environment: Name = ""  # the one that a client's jobs need, or that a worker runs in; empty: the host's own
+    env_spec: bytes = b""  # how to build a client's. It may hold passwords, and the broker only passes it on
+    envs_only: bool = False  # a supervisor with no workers in its own environment
 
 
 class Welcome(Message):
@@ -146,6 +149,8 @@ class Status(Message):
     jobs: list[JobRecord]
     ended: list[JobRecord] = []  # the latest first
     hosts: list[Host] | None = None  # those that take detached runs; None from a broker that cannot relay to them
+    is_building: bool = False  # some host is still setting this client's environment up
+    build_error: str = ""  # it has failed on every host
 
 
 class Cancel(Message):
@@ -231,6 +236,7 @@ class JobSpec(Struct, array_like=True, frozen=True):
     gang: GangSpec | None = None  # each grain is a rank
     has_setup: bool = False
     settings: bytes = b""  # what the script has set in its process, such as `sys.argv`; the broker only passes it on
+    isolate: bool = False  # it gets worker processes of its own
 
     @property
     def window_bytes(self) -> int:
@@ -309,6 +315,7 @@ class Printed(JobMessage):
     lines: list[Line]
     records: list[bytes] = []  # for each line, the other fields of its log record, pickled; empty if it has none
     variables: dict[Name, bytes] = {}  # a digest of the worker's value of each one that the user's code has read
+    packages: dict[Name, Name] = {}  # by top-level module, the versions of installed packages that have been imported
 
 
 class ClientLeft(Message):
@@ -391,6 +398,7 @@ class WaitReason(enum.IntEnum):
     NEEDS = 1  # there are workers, and none fits
     ROOM = 2  # some fit, and are taken
     TURN = 3  # the same, but its turn will come, so `wait` does not apply
+    BUILD = 4  # its environment has failed on every host
 
 
 class Waiting(JobMessage):
@@ -643,6 +651,29 @@ class AskHost(JobMessage):
 
 class HostAnswer(JobMessage):
     """It has no payload if the host has gone."""
+
+
+class Provide(Message):
+    """Run workers in this environment, building it if need be. Sending it again retries what has failed."""
+
+    name: Name
+    spec: bytes  # empty: the host's own
+    is_isolated: bool = False  # it is for one job, and its workers leave as soon as it is released
+
+
+class Provided(Message):
+    """How a host stands with an environment. It is sent after each `Provide`, and at each change."""
+
+    name: Name
+    is_pending: bool = False
+    has_workers: bool = False
+    notes: list[str] = []  # failures, and versions that differ from those asked for. Each reads after the host's name
+
+
+class Release(Message):
+    """No client or job wants this environment any more."""
+
+    name: Name
 
 
 def _concrete(base: type[Message]) -> list[type[Message]]:

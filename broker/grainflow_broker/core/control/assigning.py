@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from grainflow_broker.core.control.dispatch import Dispatcher
-from grainflow_broker.core.placement import fitness, needs
+from grainflow_broker.core.placement import builds, fitness, needs
 from grainflow_broker.core.placement.placement import Placement
 from grainflow_broker.core.state.admission import Exclusion
 from grainflow_broker.core.state.model import Assignment, Cluster, Job, Worker
@@ -86,11 +86,13 @@ class Assigner:
                 reason = f"those that are connected fail it ({needs.by_reason(map(_error_of, present))})"
             else:
                 reason, kind = needs.why_no_worker(job, self._cluster.workers.values())
+            if reason and kind <= WaitReason.NEEDS:
+                reason, kind = builds.why_waiting(job, self._cluster) or (reason, kind)
         job.say_waiting(reason, kind)
 
 
 def _could_run(job: Job, worker: Worker) -> bool:
-    return job.spec.only in ("", worker.name) and not needs.unmet(job, worker)
+    return needs.is_candidate(job, worker) and not needs.unmet(job, worker)
 
 
 def _error_of(assignment: Assignment) -> tuple[str, str]:

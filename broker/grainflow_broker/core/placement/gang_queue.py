@@ -107,7 +107,7 @@ class GangQueue:
         unfit = [
             (worker.name, ", and ".join(needs.unmet(waiter.job, worker)) or _why_too_full(worker))
             for worker in self._workers.values()
-            if worker.takes_work and worker not in fit
+            if worker.takes_work and worker not in fit and needs.is_candidate(waiter.job, worker)
         ]
         return (f"{reason} ({needs.by_reason(unfit)})", WaitReason.NEEDS) if unfit else (reason, WaitReason.WORKERS)
 

@@ -11,6 +11,12 @@ from grainflow_protocol.wire.messages import Hardware, Requirements, WaitReason
 
 _NAMED = 5
 _REASONS = 12
+_BRING_PYTHON = 'Give the client env="mine" to have hosts set that up'
+
+
+def is_candidate(job: Job, worker: Worker) -> bool:
+    """Whether the job would use the worker, if that met its needs."""
+    return worker.hello.environment == job.environment and job.spec.only in ("", worker.name)
 
 
 def unmet(job: Job, worker: Worker) -> list[str]:
@@ -66,11 +72,11 @@ def some(names: Iterable[str]) -> str:
 
 def why_no_worker(job: Job, connected: Iterable[Worker]) -> tuple[str, WaitReason]:
     python = job.client.hello.python
-    unfit = {each: failed for each in connected if job.spec.only in ("", each.name) and (failed := unmet(job, each))}
+    unfit = {each: failed for each in connected if is_candidate(job, each) and (failed := unmet(job, each))}
     if any(len(failed) > (worker.hello.python != python) for worker, failed in unfit.items()):
         reasons = by_reason((worker.name, ", and ".join(failed)) for worker, failed in unfit.items())
         return f"no worker meets its needs ({reasons})", WaitReason.NEEDS
     if unfit:
         named = ", ".join(f"{worker.name} has {worker.hello.python}" for worker in list(unfit)[:_NAMED])
-        return f"no worker has Python {python}, as this client does ({named})", WaitReason.WORKERS
+        return f"no worker has Python {python}, as this client does ({named}). {_BRING_PYTHON}", WaitReason.WORKERS
     return "no worker is connected", WaitReason.WORKERS

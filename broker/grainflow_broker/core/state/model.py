@@ -9,6 +9,7 @@ from grainflow_broker.core.state.admission import Admission, Exclusion
 from grainflow_broker.core.state.blobs import JobBlobs, WorkerBlobs
 from grainflow_broker.core.state.connection import Connection
 from grainflow_broker.core.state.costs import Costs
+from grainflow_broker.core.state.environments import Environments
 from grainflow_broker.core.state.failures import Failures
 from grainflow_broker.core.state.grains import GrainTable, Load
 from grainflow_broker.core.state.health import Health, Record, Records
@@ -79,6 +80,8 @@ class Worker(Peer):
         super().__init__(connection, hello)
         self.hardware = hardware
         self.name = name
+        own_name = hello.name.rpartition("@")[0] if hello.environment else hello.name
+        self._core = (hello.supervisor, own_name) if hello.supervisor else self
         self.free_bytes = hardware.memory  # less what other programs hold
         self.assignments: dict[int, Assignment] = {}  # by the job's handle
         self.is_draining = False
@@ -97,8 +100,8 @@ class Worker(Peer):
 
     @property
     def device(self) -> object:
-        """A key that is the same for the `--procs` of one card."""
-        return self.hardware.uuid or self
+        """A key that is the same for the `--procs` of one card, and for one core's workers in each environment."""
+        return self.hardware.uuid or self._core
 
     @property
     def takes_work(self) -> bool:
@@ -276,6 +279,7 @@ class Job:
         self.handle = handle  # the workers' name for it
         self.spec = spec = opening.spec
         self.generation = opening.generation
+        self.environment = f"{client.hello.environment}/{self.id:x}" if spec.isolate else client.hello.environment
         self.is_staged = spec.state is not m.State.NONE
         self.declared_bytes = 0 if spec.requirements is None else spec.requirements.memory
         self.opened_s = now_s
@@ -404,6 +408,7 @@ class Cluster:
         self.restarting: dict[str, Worker] = {}  # by name, until a new process has joined in its place
         self.jobs: dict[int, Job] = {}  # by handle
         self.running: dict[Job, Round] = {}
+        self.environments = Environments()
         self.paces = PaceMemory()
         self.health = Records()
         self.history = History()
@@ -414,8 +419,11 @@ class Cluster:
             self.end_restart(peer.name)
         elif isinstance(peer, Supervisor):
             self.supervisors[peer.hello.id] = peer
+            self.environments.forget_host(peer.hello.id)
         elif isinstance(peer, Client):
             self.clients[peer.hello.id] = peer
+            if peer.hello.environment:
+                self.environments.use(m.Provide(peer.hello.environment, peer.hello.env_spec), tries_again=True)
 
     def find_peer(self, id: int) -> Peer | None:
         return self.workers.get(id) or self.clients.get(id) or self.supervisors.get(id)
@@ -424,6 +432,10 @@ class Cluster:
         for peers in (self.workers, self.supervisors, self.clients):
             if peers.get(peer.hello.id) is peer:
                 del peers[peer.hello.id]
+                if isinstance(peer, Supervisor):
+                    self.environments.forget_host(peer.hello.id)
+                elif isinstance(peer, Client) and peer.hello.environment:
+                    self.environments.release(peer.hello.environment)
 
     def begin_restart(self, worker: Worker, reason: str) -> None:
         worker.restart_reason = reason
@@ -435,8 +447,12 @@ class Cluster:
     def add_job(self, job: Job) -> None:
         self.jobs[job.handle] = job.client.jobs[job.id] = job
         job.client.has_had_jobs = True
+        if job.environment:  # a job whose client has gone silent keeps its workers too
+            self.environments.use(m.Provide(job.environment, job.client.hello.env_spec, job.spec.isolate))
 
     def remove_job(self, job: Job) -> None:
+        if job.environment:
+            self.environments.release(job.environment)
         job.is_open, job.plan = False, None
         del self.jobs[job.handle], job.client.jobs[job.id]
         for assignment in job.gang.ranks if job.gang else ():
