@@ -441,6 +441,7 @@ def cancel(job: str, address: str, insecure: bool) -> None:
 @click.argument("script", type=click.Path(dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @option("--address", default=settings.DEFAULT_ADDRESS, callback=_endpoint, help="The broker's.")
+@option("--env", metavar="mine|workers|PATH", help="Its packages.  [default: its inline metadata, or as for a client]")
 @option("--folder", type=click.Path(exists=True, file_okay=False), help="What to send.  [default: the script's]")
 @option("--host", metavar="NAME", help="Where to run it.  [default: the host with the fewest runs]")
 @option("--variable", "variables", metavar="NAME", multiple=True, help="Send this one too. It may be repeated.")
@@ -464,7 +465,7 @@ def submit(address: str, insecure: bool, **flags: Any) -> None:
     if flags["resume"] and flags["fresh"]:
         raise click.UsageError("give --resume or --fresh, not both")
     with commands.connected(address, insecure) as hosts:
-        click.echo(submit.submit(hosts, submit.Submission(**flags)).id)
+        click.echo(submit.submit(hosts, address, submit.Submission(**flags)).id)
 
 
 @main.command("logs", epilog=ADDRESS_HELP)

@@ -13,7 +13,9 @@ import msgspec
 
 from grainflow.runs import snapshot
 from grainflow.runs.hosts import Hosts, Listing, say
+from grainflow.shipping.environment import chosen_env
 from grainflow.shipping.variables import Variables
+from grainflow_protocol.environments.reading import has_inline_metadata
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire import limits, runs
 from grainflow_protocol.wire.dialer import new_id
@@ -25,6 +27,7 @@ class Submission(NamedTuple):
 
     script: str
     arguments: tuple[str, ...]
+    env: str | None
     folder: str | None
     host: str | None
     variables: tuple[str, ...]
@@ -33,7 +36,7 @@ class Submission(NamedTuple):
     keep: float
 
 
-def submit(hosts: Hosts, wanted: Submission) -> runs.RunRecord:
+def submit(hosts: Hosts, address: str, wanted: Submission) -> runs.RunRecord:
     script = Path(os.path.abspath(wanted.script))
     folder = Path(os.path.abspath(wanted.folder or script.parent))
     if not script.is_file():
@@ -41,6 +44,7 @@ def submit(hosts: Hosts, wanted: Submission) -> runs.RunRecord:
     if not script.is_relative_to(folder):
         raise GrainflowError(f"{wanted.script} is not inside --folder {wanted.folder}")
     name, variables = script.relative_to(folder).as_posix(), _variables(wanted.variables)
+    environment = _environment(wanted, address)
     command = [os.fsencode(each) for each in (name, *wanted.arguments)]
     with tempfile.TemporaryFile() as packed:
         snapshot.pack(folder, name, packed)
@@ -56,10 +60,19 @@ def submit(hosts: Hosts, wanted: Submission) -> runs.RunRecord:
         packed.seek(0)
         while piece := packed.read(limits.RUN_PIECE_BYTES):
             hosts.ask(host, runs.Put(upload, packed.tell() - len(piece)), [piece])
-    answer, _ = hosts.ask(host, runs.Start(id, upload, host.name, command, marks, wanted.keep, variables))
+    answer, _ = hosts.ask(host, runs.Start(id, upload, host.name, command, marks, wanted.keep, variables, environment))
     how = f"Resuming {name} ({earlier.state}; --fresh starts anew)" if earlier else f"Running {name}"
     say(f"{how} on {host.name}. To watch it: grainflow logs -f {id}")
     return answer.runs[0]
+
+
+def _environment(wanted: Submission, address: str) -> bytes:
+    default = "mine" if address.startswith("ssh://") else "workers"
+    try:
+        spec = chosen_env(wanted.env, wanted.script if has_inline_metadata(wanted.script) else default)
+    except ValueError as error:
+        raise GrainflowError(str(error)) from None
+    return b"" if spec is None else spec.encode()
 
 
 def _variables(names: tuple[str, ...]) -> dict[str, bytes | None]:

@@ -62,6 +62,7 @@ class RunFolder:
         self.path = path
         self.work = path / "work"
         self.snapshot = path / "snapshot.tar"
+        self.environment = path / "env.spec"  # it may hold an index's password, so it goes when the run ends
         self.cancel_request = path / "cancel"
         self.lock = path / "lock"  # held for as long as the run lives; its time is when the run was last alive
         self.facts_path = path / "run.json"

@@ -50,6 +50,7 @@ class Keeper:
         while self._copy(output):
             pass
         os.utime(self._orders.lock)
+        self._folder.environment.unlink(missing_ok=True)
         if code and os.getppid() != self._orders.parent:
             return  # the supervisor was killed, and the folder already says that the run died
         facts.state = self._ending or (runs.FAILED if code else runs.DONE)

@@ -13,6 +13,7 @@ from grainflow_gpuworker.detached.folder import RunFolder
 from grainflow_gpuworker.host import children
 from grainflow_gpuworker.host.launch import WorkerSettings
 from grainflow_gpuworker.host.progress import new_descriptor
+from grainflow_gpuworker.host.slots import Slot
 from grainflow_protocol.wire import runs
 from grainflow_protocol.wire.dialer import new_id
 from grainflow_protocol.wire.link import Payload
@@ -28,6 +29,7 @@ class Orders(msgspec.Struct):
     parent: int
     address: str
     has_token: bool
+    slot: Slot | None = None  # an environment is built as for this device, so that the workers can share it
 
 
 def refusal(error: Exception) -> Payload:
@@ -42,11 +44,11 @@ class RunProcess:
         self._orders = Orders(start, os.fsencode(folder.path), lock, os.getpid(), settings.address, has_token)
         self._mark = children.mark(settings.supervisor, self.id)
 
-    def start(self) -> Payload | None:
+    def start(self, slot: Slot | None) -> Payload | None:
         """Hand the run's lock to a new keeper. Returns the answer for the client if that fails."""
         try:
             with open(new_descriptor(), "w+b") as orders:  # a pipe could fill, and hold the supervisor up
-                orders.write(msgspec.msgpack.encode(self._orders))
+                orders.write(msgspec.msgpack.encode(msgspec.structs.replace(self._orders, slot=slot)))
                 orders.truncate()
                 orders.seek(0)
                 self._process = subprocess.Popen(

@@ -11,6 +11,7 @@ import time
 from typing import TYPE_CHECKING
 
 from grainflow_gpuworker.host.launch import WorkerSettings
+from grainflow_gpuworker.host.supervised import SupervisedSlot
 from grainflow_protocol.wire.dialer import Dialer
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import AskHost, HostAnswer
@@ -41,7 +42,7 @@ class RunService:
     def receive(self, request: AskHost, payload: Payload) -> None:
         self._hand_over((request.job, payload))
 
-    def step(self, now_s: float) -> bool:
+    def step(self, slots: list[SupervisedSlot], now_s: float) -> bool:
         """Returns whether a run has ended, and may have left processes behind."""
         if now_s >= self._sweep_at_s:
             self._sweep_at_s = now_s + _SWEEP_S
@@ -50,7 +51,7 @@ class RunService:
             number, payload, process = self._answers.get()
             # It is started here, since the loop would take another thread's new child for an orphan.
             if process is not None:
-                payload = process.start() or payload
+                payload = process.start(slots[0].slot if slots else None) or payload
                 self._processes += [process] if process.pid else []
             self._dialer.send(HostAnswer(number), payload)
         count = len(self._processes)

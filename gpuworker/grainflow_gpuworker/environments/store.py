@@ -49,6 +49,10 @@ class Ready:
             path = os.pathsep.join([os.path.dirname(self.python), *os.get_exec_path()])
             self.variables = {"PATH": path, "VIRTUAL_ENV": lock.path, "GRAINFLOW_IMPORT_PATH": ""}
 
+    def hold_across_exec(self) -> None:
+        if self._lock is not None:
+            os.set_inheritable(self._lock.descriptor, True)
+
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()

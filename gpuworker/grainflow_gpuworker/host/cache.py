@@ -52,7 +52,7 @@ class FolderLock:
 
     def __init__(self, path: str, mode: int = fcntl.LOCK_SH) -> None:
         self.path = path
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        self.descriptor = descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         self.close = weakref.finalize(self, os.close, descriptor)
         fcntl.flock(descriptor, mode)
         status = os.fstat(descriptor)

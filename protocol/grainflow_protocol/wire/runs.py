@@ -59,7 +59,7 @@ class Start(Request):
     marks: list[str]  # digests by which a later submission is known to be the same
     keep_s: float
     variables: dict[str, bytes | None] = {}  # they are never written to the disk
-    environment: bytes = b""
+    environment: bytes = b""  # an `EnvSpec`; empty: the host's own
 
 
 class Cancel(Request):
