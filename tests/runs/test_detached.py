@@ -163,6 +163,7 @@ def test_a_resumed_run_gets_the_new_snapshot_and_keeps_what_it_wrote(user):
     id = user.submit("job.py")
     user("logs", "-f", id, status=1)
     (user.folder / "old/gone.txt").unlink()
+    user.write("state-journal", "an undo log of the file that was sent")
     user.write("job.py", "import os; print(open('state').read(), sorted(os.listdir()))")
     assert (fresh := user.submit("--fresh", "job.py", "other")) != id
     assert user("logs", "-f", fresh).stdout.startswith("sent")
@@ -171,6 +172,52 @@ def test_a_resumed_run_gets_the_new_snapshot_and_keeps_what_it_wrote(user):
     assert "state stays as the run left it" in output and output.endswith("written ['job.py', 'state']\n")
     assert user.submit("job.py") != id  # since that one is done
     assert user.submit("--resume", id, "job.py", "more") == id and user.run(id)["attempts"] == 3
+
+
+@pytest.mark.slow
+def test_a_later_fetch_leaves_no_old_undo_log_beside_a_database(user, tmp_path):
+    user.write(
+        "job.py",
+        """
+        import os, sqlite3, sys, time
+        database = sqlite3.connect("run.db")
+        database.execute("create table numbers(n)")
+        database.execute("insert into numbers values (1)")
+        print("in a transaction")
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.01)
+        database.commit()
+        """,
+    )
+    id = user.submit("job.py", go := tmp_path / "go")
+    eventually(lambda: user("logs", id).stdout)
+    user("fetch", id, "--to", "out")
+    assert sorted(os.listdir(user.folder / "out")) == ["run.db", "run.db-journal"]
+    go.touch()
+    user("logs", "-f", id)
+    user("fetch", id, "--to", "out")
+    assert os.listdir(user.folder / "out") == ["run.db"]
+
+
+@pytest.mark.slow
+def test_a_file_that_keeps_changing_is_named_and_the_others_arrive(user):
+    user.write(
+        "job.py",
+        """
+        import os
+        open("still", "w").write("whole")
+        with open("moving", "wb", buffering=0) as file:
+            file.truncate(32 << 20)
+            print("ready")
+            while True:
+                os.pwrite(file.fileno(), b"x", 0)
+        """,
+    )
+    id = user.submit("job.py")
+    eventually(lambda: user("logs", id).stdout)
+    assert "kept changing, or could not be read: 'moving'" in user("fetch", id, "--to", "out", status=1).stderr
+    user("cancel", id)
+    assert os.listdir(user.folder / "out") == ["still"]
 
 
 @pytest.mark.slow

@@ -84,7 +84,9 @@ def cancel(hosts: Hosts, wanted: str) -> bool:
     status = hosts.status()
     if any(wanted in (job.name, job.id, job.id[:8]) for job in status.jobs):
         return False
-    if not hosts.list_runs(status.hosts or []).matching(wanted):
+    if not (listing := hosts.list_runs(status.hosts or [])).matching(wanted):
+        for problem in listing.problems:
+            say(f"grainflow: {problem}")
         return False
     run, host = hosts.find(wanted)
     if run.state != runs.RUNNING:

@@ -15,6 +15,7 @@ from grainflow_protocol.wire.messages import Host
 
 _FILES_AT_ONCE = 1000
 _TRIES = 3
+_SQLITE = b"SQLite format 3\0"
 
 _Piece = tuple[runs.File, int, int]  # with an offset and a size
 
@@ -24,13 +25,29 @@ def fetch(hosts: Hosts, host: Host, id: str, target: Path) -> tuple[runs.RunReco
     arrived: dict[bytes, runs.File] = {}
     for _ in range(_TRIES):
         answer = hosts.ask(host, runs.ListFiles(id), run=id)[0]
-        files = [file for file in answer.files if file is not None and file.name not in arrived]
+        listed = {file.name: file for file in answer.files if file is not None}
+        files = [file for name, file in listed.items() if name not in arrived]
         arrived |= {file.name: file for file in files if _is_here(file, target)}
         if files := [file for file in files if file.name not in arrived]:
             arrived |= {file.name: file for file in _copy(hosts, host, id, files, target)}
         if not (missed := [os.fsdecode(file.name) for file in files if file.name not in arrived]):
             break
+        # A checkpoint and its undo log are of use only if both are from one moment.
+        for name in (os.fsencode(name.removesuffix(runs.UNDO_LOG)) for name in missed):
+            arrived.pop(name, None)
+            arrived.pop(name + runs.UNDO_LOG.encode(), None)
+    for file in arrived.values():
+        if file.name + runs.UNDO_LOG.encode() not in listed:
+            _remove_undo_log(target / os.fsdecode(file.name))
     return answer.runs[0], list(arrived.values()), missed
+
+
+def _remove_undo_log(path: Path) -> None:
+    """One that an earlier fetch has left would be applied to the newer checkpoint, and damage it."""
+    if os.path.exists(undo_log := f"{path}{runs.UNDO_LOG}"):
+        with open(path, "rb") as file:
+            if file.read(len(_SQLITE)) == _SQLITE:
+                os.unlink(undo_log)
 
 
 def _place(file: runs.File, target: Path) -> Path:
@@ -42,7 +59,7 @@ def _place(file: runs.File, target: Path) -> Path:
 
 def _is_here(file: runs.File, target: Path) -> bool:
     with contextlib.suppress(OSError):
-        status = _place(file, target).stat()
+        status = os.stat(os.path.join(target, os.fsdecode(file.name)))
         return (status.st_size, status.st_mtime_ns) == (file.size, file.changed_ns)
     return False
 

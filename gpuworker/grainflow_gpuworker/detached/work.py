@@ -14,7 +14,7 @@ import msgspec
 
 from grainflow_gpuworker.detached.folder import RunFolder, write_whole
 from grainflow_protocol import archives
-from grainflow_protocol.wire.runs import File
+from grainflow_protocol.wire.runs import UNDO_LOG, File
 
 _SUBMITTED = "submitted.json"
 
@@ -68,9 +68,9 @@ def unpack(folder: RunFolder) -> list[str]:
         with contextlib.suppress(OSError):
             os.removedirs(path.parent)
     write_whole(folder.path / _SUBMITTED, files := list(_files(staged)))
-    clashes = []
-    for name in (os.fsdecode(file.name) for file in files):
-        if os.path.lexists(path := folder.work / name):
+    clashes: list[str] = []
+    for name in sorted(os.fsdecode(file.name) for file in files):
+        if os.path.lexists(path := folder.work / name) or name.removesuffix(UNDO_LOG) in clashes:
             clashes.append(name)
         else:
             path.parent.mkdir(parents=True, exist_ok=True)

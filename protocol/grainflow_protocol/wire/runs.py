@@ -14,6 +14,7 @@ from grainflow_protocol.wire.messages import Count
 RunId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{8}\Z")]
 
 RUNNING, DONE, FAILED, CANCELLED, STOPPED, DIED = "running", "done", "failed", "cancelled", "stopped", "died"
+UNDO_LOG = "-journal"  # ends the name of a file that belongs with the checkpoint beside it
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
