@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from clusters import COMMAND, TOKEN, TcpCluster, eventually
 from grainflow.cli.main import main
+from wheel_folder import WheelFolder
 
 WAITS = """
     import os, subprocess, sys, time
@@ -55,8 +56,8 @@ class User:
         return [psutil.Process(int(pid)) for pid in line.split()]
 
 
-def start_host(cluster, name):
-    host = cluster.start_worker(name, XDG_STATE_HOME=str(cluster.folder / name))
+def start_host(cluster, name, **variables):
+    host = cluster.start_worker(name, XDG_STATE_HOME=str(cluster.folder / name), **variables)
     eventually(lambda: "is ready" in host.log.read_text())
     return host
 
@@ -253,6 +254,7 @@ def test_bad_requests_name_their_cause(user):
         (["--folder", "other"], "not inside"),
         (["--variable", "KEY=secret"], "only a name"),
         (["--variable", "NOT_SET_ANYWHERE"], "is not set"),
+        (["--env", "missing.txt"], "there is no file 'missing.txt'"),
         (["--resume", "abcd"], "no connected host has the run"),
     ]:
         assert cause in user("submit", *flags, "job.py", status=1).stderr
@@ -319,3 +321,27 @@ def test_submitting_again_finds_the_host_and_resumes_the_checkpoint(owner, tcp):
     assert owner.submit("job.py", calls) == id
     assert owner("logs", "-f", id).stdout.endswith("attempt 2\n2185\n")
     assert sorted(map(int, Path(calls).read_text().split())) == list(range(20))
+
+
+@pytest.mark.slow
+def test_the_script_and_its_grains_share_an_environment_and_a_failed_build_is_in_the_log(owner, tcp):
+    start_host(tcp, "box", GRAINFLOW_ENV_DIR=str(tcp.folder / "envs"), **WheelFolder(tcp.folder).variables)
+    owner.write(
+        "job.py",
+        """
+        # /// script
+        # dependencies = ["sample==1.0"]
+        # ///
+        import sys
+        import grainflow as gf
+        import sample
+
+        with gf.Client() as client:
+            print(sample.VERSION, client.map(lambda _: sys.prefix, [0]) == [sys.prefix])
+        """,
+    )
+    assert owner("logs", "-f", owner.submit("job.py")).stdout.endswith("1.0 True\n")
+    owner.write("requirements.txt", "sample==3.0")
+    output = owner("logs", "-f", owner.submit("--env", "requirements.txt", "job.py"), status=1).stdout
+    assert "could not start" in output and "sample==3.0" in output
+    assert not list(tcp.folder.glob("box/**/env.spec"))

@@ -70,7 +70,6 @@ def _variables(orders: Orders, folder: RunFolder, of_environment: dict[str, str]
         address = f"ipc://{os.path.abspath(address.removeprefix('ipc://'))}"
     ours = {
         "GRAINFLOW_ADDRESS": address,
-        "GRAINFLOW_HOSTS": None,
         "GRAINFLOW_TOKEN": keys.find_token() if orders.has_token else None,
         "GRAINFLOW_INSECURE": None if orders.has_token or address.startswith("ipc://") else "1",
         "GRAINFLOW_ENV": str(folder.environment) if orders.start.environment else None,

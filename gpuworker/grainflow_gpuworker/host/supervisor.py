@@ -161,7 +161,7 @@ class Supervisor:
             self._log_waiting_at_s = None
         for supervised in self.slots.copy():
             self._supervise(supervised, now_s)
-        if self._runs.step(now_s):
+        if self._runs.step(self.slots, now_s):
             children.end_orphans(self._id, self._living())
         if self._hosting is not None:
             self._hosting.step(now_s)

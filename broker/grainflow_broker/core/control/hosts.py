@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from grainflow_broker.core.state.model import Client, Cluster, Supervisor
 from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire.link import Payload
@@ -11,19 +9,11 @@ from grainflow_protocol.wire.messages import AskHost, Host, HostAnswer
 
 
 def listed(cluster: Cluster, now_s: float) -> list[Host]:
-    workers: dict[int, list[str]] = {}
-    for worker in cluster.workers.values():
-        workers.setdefault(worker.hello.supervisor, []).append(worker.hello.name)
     return [
-        Host(id, _name(workers.get(id, [])) or each.hello.host, each.hello.host, now_s - each.joined_s)
+        Host(id, each.hello.name or each.hello.host, each.hello.host, now_s - each.joined_s)
         for id, each in cluster.supervisors.items()
         if features.RUNS in each.hello.features
     ]
-
-
-def _name(workers: list[str]) -> str:
-    """The `--name` that gave a host's workers theirs."""
-    return re.sub(r"-\d+$", "", workers[0]) if len(workers) > 1 else "".join(workers)
 
 
 def ask(cluster: Cluster, client: Client, request: AskHost, payload: Payload) -> None:
