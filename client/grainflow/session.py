@@ -44,11 +44,12 @@ class Session:
         insecure = options.switch("insecure", insecure)
         if isinstance(address, LocalCluster):
             address._check_open()
-        spec = chosen_env(env)
         setting = "the address"
         if address is None and hosts is None and (address := settings.variable("GRAINFLOW_ADDRESS") or None):
             setting = "GRAINFLOW_ADDRESS"
-        route, is_own = _route_for(address, hosts, setting)
+        is_ssh = _is_over_ssh(address, hosts, setting)
+        spec = chosen_env(env, "mine" if is_ssh else "workers")
+        route, is_own = _route_for(address, hosts) if is_ssh else (None, False)
         embedded: LocalCluster | Route | None = LocalCluster() if address is None and not route else None
         self.cluster = next((each for each in (address, embedded) if isinstance(each, LocalCluster)), None)
         if route is not None:
@@ -68,7 +69,7 @@ class Session:
             env=spec,
         )
         if route is not None:
-            self.connection.why_no_workers = route.failure
+            self.connection.why_no_workers, self.connection.expects_hosts = route.failure, route.is_starting
         if self.cluster is not None:
             self.connection.why_no_workers = self.cluster._why_no_workers
         self._embedded = embedded
@@ -88,18 +89,20 @@ class Session:
         _close(self.connection, self._embedded)
 
 
-def _route_for(address: object, hosts: Hosts | None, setting: str) -> tuple[Route | None, bool]:
-    """The way through ssh if the arguments or the variables ask for one, and whether it is this session's to close."""
+def _is_over_ssh(address: object, hosts: Hosts | None, setting: str) -> bool:
     if address is not None and hosts is not None:
         raise ValueError("give an address or hosts, and not both")
     are_named = any(map(settings.variable, ("GRAINFLOW_HOSTS", "GRAINFLOW_HOSTS_FILE")))
     if are_named and setting == "GRAINFLOW_ADDRESS":
         log.warning("grainflow: GRAINFLOW_ADDRESS is set, so GRAINFLOW_HOSTS is not used")
+    if address is None:
+        return hosts is not None or are_named
     if isinstance(address, str):
-        if not (address := settings.parse_address(address, setting)).startswith("ssh://"):
-            return None, False
-    elif isinstance(address, LocalCluster) or (address is None and hosts is None and not are_named):
-        return None, False
+        return settings.parse_address(address, setting).startswith("ssh://")
+    return not isinstance(address, LocalCluster)
+
+
+def _route_for(address: object, hosts: Hosts | None) -> tuple[Route | None, bool]:
     from grainflow.ssh.cluster import route_for
 
     return route_for(address, hosts)

@@ -97,7 +97,7 @@ def _check_cluster(address: str | None, insecure: bool) -> Iterator[Finding]:
         return
     if address.startswith("ssh://"):
         try:
-            with Client(address, connect_timeout=BROKER_TIMEOUT_S) as client:
+            with Client(address, connect_timeout=BROKER_TIMEOUT_S, env="workers") as client:
                 workers = client.workers()
         except GrainflowError as error:
             yield Finding("FAIL", "login", str(error))

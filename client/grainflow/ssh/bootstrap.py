@@ -96,7 +96,6 @@ def base(request: "dict[str, Any]") -> str:
     usual = [folder for pattern in USUAL_FOLDERS for folder in sorted(glob.glob(os.path.expanduser(pattern)))]
     os.environ["PATH"] = os.pathsep.join([os.path.join(home(), "bin"), os.environ.get("PATH", os.defpath), *usual])
     os.environ.setdefault("UV_PYTHON_INSTALL_DIR", os.path.join(home(), "python"))
-    os.environ.setdefault("GRAINFLOW_ENV_DIR", os.path.join(home(), "envs"))
     os.environ.setdefault("UV_SYSTEM_CERTS", "1")
     follow_pip()
     folder = os.path.join(home(), "base", f"{request['digest']}-{os.uname().machine}")
@@ -173,7 +172,8 @@ def build(folder: str, request: "dict[str, Any]", code: bytes) -> None:
 def uv(*arguments: str) -> str:
     import subprocess
 
-    cache = os.path.expanduser(os.path.join(os.environ["GRAINFLOW_ENV_DIR"], "uv"))  # the one that environments use
+    environments = os.path.expanduser(os.environ.get("GRAINFLOW_ENV_DIR") or os.path.join(home(), "envs"))
+    cache = os.path.join(environments, "uv")  # shared with those, so that NumPy is fetched once
     command = ["uv", "--color=never", "--cache-dir", cache, *arguments]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, cwd=home())

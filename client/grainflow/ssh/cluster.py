@@ -174,7 +174,7 @@ def route_for(address: object, hosts: names.Hosts | None) -> tuple[Route | None,
         address._check_open()
         return address._route, False
     if isinstance(address, str):
-        return visit(address), True
+        return visit(settings.parse_address(address)), True
     if address is not None:
         return None, False
     return SSHCluster(names.from_environment() if hosts is None else hosts)._route, True

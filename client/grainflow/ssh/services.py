@@ -57,7 +57,7 @@ async def run_worker(address: str, token: str, flags: list[str], report: Report)
     variables = {"GRAINFLOW_TOKEN": token}
     if settings.is_loopback(address) and "GRAINFLOW_GANG_LISTEN" not in os.environ and (own := own_addresses()):
         variables["GRAINFLOW_GANG_LISTEN"] = own[0]
-    await _keep_running(["worker", *flags, address], variables, "connected to the broker", report)
+    await _keep_running(["worker", "--envs-only", *flags, address], variables, "connected to the broker", report)
 
 
 async def _keep_running(arguments: list[str], variables: dict[str, str], sign_of_life: str, report: Report) -> None:
