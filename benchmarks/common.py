@@ -14,6 +14,7 @@ import psutil
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("tests", "tests/support")]  # simulator, clusters
 
 from clusters import TOKEN, TcpCluster
+from namespaces import Network as Network
 
 
 @contextlib.contextmanager

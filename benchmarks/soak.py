@@ -22,7 +22,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from namespaces import Network
+from common import Network
 
 from grainflow_protocol.wire.keys import new_token
 

@@ -37,8 +37,18 @@ class Network:
         _ip("-n", self._switch, "link", "add", "name", name, "up", "type", "veth", "peer", "eth0", "netns", namespace)
         _ip("-n", namespace, "address", "add", f"{address}/24", "dev", "eth0")
         _ip("-n", namespace, "link", "set", "eth0", "up")
+        _ip("-n", namespace, "link", "set", "lo", "up")
         self.plug(name)
         return address
+
+    def confine(self, name, *allowed):
+        """A firewall: the host sends only the packets that one of these selectors of `ip rule` matches."""
+        for selector in allowed:
+            _ip("-n", self._prefix + name, "rule", "add", "priority", "1", *selector.split(), "lookup", "main")
+        _ip("-n", self._prefix + name, "rule", "add", "priority", "2", "prohibit")
+
+    def pids(self, name):
+        return [int(pid) for pid in _ip("netns", "pids", self._prefix + name).split()]
 
     def plug(self, name):
         _ip("-n", self._switch, "link", "set", "dev", name, "master", "bridge")
@@ -55,3 +65,4 @@ def _ip(*arguments):
     done = subprocess.run(["ip", *arguments], capture_output=True, text=True, start_new_session=True)
     if done.returncode:
         raise OSError(f"ip {' '.join(arguments)}: {done.stderr.strip()}")
+    return done.stdout
