@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
 import grainflow as gf
@@ -81,11 +82,13 @@ def test_a_card_that_cannot_run_a_version_gets_the_nearest_and_says_so(wheels, o
         wheels.add(name, "12.6")
     wheels.add("cupy-cuda12x", "14.2.0")
     for torch, vision in ("2.7.1", "0.22.1"), ("2.16.0", "0.31.0"):
-        wheels.add("torch", torch)
+        wheels.add("torch", torch, "sample==1.0" if torch == "2.7.1" else "sample")
         wheels.add("torchvision", vision, f"torch=={torch}")
     spec = read_env(["torch==2.16.0", "torchvision==0.31.0", "cupy-cuda13x==13.6.0"])
+    spec = replace(spec, constraints=("sample==2.0",), is_copy=True)
     ready = store.provide(spec, cards.target_of((6, 1), (13, 0)))
     assert [note.partition(",")[0] for note in ready.notes] == [
         "has cupy 14.2.0 in place of cupy==13.6.0",
         "has torch 2.7.1 in place of torch==2.16.0",
+        "goes without sample==2.0",
     ]

@@ -125,6 +125,7 @@ def test_workers_leave_after_their_last_client(hosts):
 
     async def use():
         async with gf.AsyncClient(hosts.address, token=hosts.environment["GRAINFLOW_TOKEN"], env=["sample"]) as client:
+            await client.wait_for_workers(1)
             return await client.on_each_worker(os.getpid)
 
     (pid,) = asyncio.run(use()).values()

@@ -1,6 +1,7 @@
 """A host's cache of environments."""
 
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,9 +34,14 @@ def test_a_python_that_the_host_lacks_is_named():
 
 
 @pytest.mark.slow
-def test_a_copy_goes_without_what_the_index_lacks():
-    ready = store.provide(replace(read_env(["sample==1.0", "pywin32==311", "private==1.0"]), is_copy=True))
+def test_a_copy_goes_without_what_the_index_lacks_or_cannot_build(wheels, tmp_path):
+    (source := tmp_path / "needs_gcc-1.0").mkdir()
+    (source / "setup.py").write_text("raise SystemExit('no compiler')")
+    shutil.make_archive(str(wheels.folder / source.name), "gztar", tmp_path, source.name)
+    lines = ["sample==1.0", "pywin32==311", "private==1.0", "needs-gcc==1.0"]
+    ready = store.provide(replace(read_env(lines), is_copy=True))
     assert sorted(ready.notes[0].split(", which")[0].removeprefix("goes without ").split(", ")) == [
+        "needs-gcc==1.0",
         "private==1.0",
         "pywin32==311",
     ]

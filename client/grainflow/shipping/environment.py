@@ -50,6 +50,7 @@ class VersionCheck:
     def warn_if_used(self, program: Payload) -> None:
         """A job uses what its script has imported, or what its pickled code names."""
         for name in list(self.unsaid):
-            if name in sys.modules or re.search(re.escape(name.encode()) + rb"\b", program[0]):
+            text = re.escape(name.encode())  # in a pickle, a name follows its length
+            if name in sys.modules or re.search(rb"\x%02x%b|\W%b\." % (len(name), text, text), program[0]):
                 self._said.add(name)
                 self._warn(self.unsaid.pop(name))

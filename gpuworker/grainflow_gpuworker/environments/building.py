@@ -47,7 +47,7 @@ def build(spec: EnvSpec, target: Target, folder: Path, code: list[str], uv: Uv) 
         for name, asked in recipe.forced
     ]
     if left_out:
-        notes.append(f"goes without {', '.join(left_out)}, which its index lacks or which clash with the rest")
+        notes.append(f"goes without {', '.join(left_out)}, which its index lacks, or which clash or do not compile")
     return notes
 
 
@@ -86,13 +86,14 @@ def _install(recipe: Recipe, folder: Path, uv: Uv) -> None:
 
 
 def _blamed(spec: EnvSpec, words: str) -> str | None:
-    """The line of the spec that the resolver names first. Pins that a worker itself needs are never given up."""
-    if not words.lstrip("× ").startswith("No solution found"):  # noqa: RUF001
+    """Of the lines that uv names, the least loss: a version before a package, and never what a worker needs."""
+    if not re.search("No solution found|Failed to (download and )?build", words):
         return None
     lines = {name_of(line): line for line in (*spec.constraints, *spec.requirements)}
     own = set(map(name_of, OWN))
-    named = re.findall(r"([\w.-]+)(?:==|[<>]| was not found)", words)
-    return next((lines[name] for name in named if name in lines and name not in own), None)
+    named = re.findall(r"([\w.-]+)(?:==|[<>]| was not found|` \(v)", words)
+    blamed = [lines[name] for name in named if name in lines and name not in own]
+    return min(blamed, key=lambda line: (name_of(line) == "torch", line in spec.requirements), default=None)
 
 
 def _without(spec: EnvSpec, line: str) -> EnvSpec:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import json
+import re
 from collections.abc import Iterable, Iterator
+from email import message_from_string
+from email.message import Message
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -14,6 +17,7 @@ from grainflow_protocol.environments.spec import EnvSpec
 
 # Installers, which no grain needs.
 _LEFT_OUT = {"grainflow", "pip", "uv", "conda", "mamba", "libmambapy"}
+_HEADER = re.compile(r"^(?:Name|Version|Requires-Dist):.*", re.MULTILINE)
 
 
 def copy_installed(python: str) -> EnvSpec:
@@ -23,8 +27,8 @@ def copy_installed(python: str) -> EnvSpec:
     seen = set(_LEFT_OUT)
     name: str
     for distribution in importlib.metadata.distributions():
-        metadata = distribution.metadata
-        if not metadata or "Name" not in metadata or (name := canonicalize_name(metadata["Name"])) in seen:
+        metadata = _headers(distribution)
+        if "Name" not in metadata or (name := canonicalize_name(metadata["Name"])) in seen:
             continue
         seen.add(name)
         with contextlib.suppress(InvalidRequirement):  # a system's own packages may have versions that no index has
@@ -42,6 +46,12 @@ def copy_installed(python: str) -> EnvSpec:
             waiting = {each for parent in waiting for each in needs.get(parent, ())}
     required = {line for name, line in lines.items() if name in roots or " @ " in line}
     return EnvSpec(python, tuple(sorted(required)), tuple(sorted(set(lines.values()) - required)), is_copy=True)
+
+
+def _headers(distribution: importlib.metadata.Distribution) -> Message:
+    """Most of the file is the package's description, and parsing that would slow every start."""
+    text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+    return message_from_string("\n".join(_HEADER.findall(text.partition("\n\n")[0])))
 
 
 def _line(name: str, version: str, distribution: importlib.metadata.Distribution) -> str:

@@ -58,12 +58,12 @@ def _add_path(listing: Listing, path: Path) -> None:
         path = (path if path.is_dir() else path.parent) / "pyproject.toml"
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {without_secrets(str(path))!r}: {_FORMS}")
-    if path.suffix in (".yml", ".yaml"):
+    if path.suffix.lower() in (".yml", ".yaml"):
         raise ValueError(f"{path} seems to be for conda, whose packages uv cannot install: {_FORMS}")
-    if path.suffix == ".toml":
+    if path.suffix.lower() == ".toml":
         _add_project(listing, path)
         _add_lock(listing, path.parent)
-    elif path.suffix == ".py":
+    elif path.suffix.lower() == ".py":
         _add_script(listing, path)
     else:
         listing.add_file(path)
