@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import signal
 import threading
 import time
+from collections import deque
 from typing import TYPE_CHECKING
 
 from grainflow_gpuworker.host.launch import WorkerSettings
@@ -30,8 +30,9 @@ class RunService:
     def __init__(self, settings: WorkerSettings, dialer: Dialer) -> None:
         self._settings = settings
         self._dialer = dialer
-        self._requests: queue.SimpleQueue[tuple[int, Payload] | None] = queue.SimpleQueue()  # None: only sweep
-        self._answers: queue.SimpleQueue[tuple[int, Payload, RunProcess | None]] = queue.SimpleQueue()
+        self._requests: deque[tuple[int, Payload] | None] = deque()  # None: only sweep
+        self._waiting = threading.Semaphore(0)  # importing `queue` would add to every start-up
+        self._answers: deque[tuple[int, Payload, RunProcess | None]] = deque()
         self._thread: threading.Thread | None = None
         self._processes: list[RunProcess] = []
         self._sweep_at_s = time.monotonic() + _FIRST_SWEEP_S
@@ -47,8 +48,8 @@ class RunService:
         if now_s >= self._sweep_at_s:
             self._sweep_at_s = now_s + _SWEEP_S
             self._hand_over(None)
-        while not self._answers.empty():
-            number, payload, process = self._answers.get()
+        while self._answers:
+            number, payload, process = self._answers.popleft()
             # It is started here, since the loop would take another thread's new child for an orphan.
             if process is not None:
                 payload = process.start(slots[0].slot if slots else None) or payload
@@ -67,7 +68,8 @@ class RunService:
             process.wait(until_s - time.monotonic())
 
     def _hand_over(self, request: tuple[int, Payload] | None) -> None:
-        self._requests.put(request)
+        self._requests.append(request)
+        self._waiting.release()
         if self._thread is None:
             with contextlib.suppress(RuntimeError):  # the host is short of threads; the next request tries again
                 (thread := threading.Thread(target=self._serve, name="grainflow-runs", daemon=True)).start()
@@ -76,9 +78,9 @@ class RunService:
     def _serve(self) -> None:
         from grainflow_gpuworker.detached import answers
 
-        while True:
-            if (request := self._requests.get()) is None:
+        while self._waiting.acquire():
+            if (request := self._requests.popleft()) is None:
                 answers.sweep()
             else:
-                self._answers.put((request[0], *answers.answer(request[1], self._settings)))
+                self._answers.append((request[0], *answers.answer(request[1], self._settings)))
                 os.kill(os.getpid(), signal.SIGCHLD)  # wakes the supervisor's loop
