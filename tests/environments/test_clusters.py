@@ -147,6 +147,52 @@ def test_an_isolated_job_gets_fresh_processes_that_end_with_it(hosts):
 
 
 @pytest.mark.slow
+def test_an_environment_follows_the_embedded_cluster_as_it_scales(offline):
+    with gf.LocalCluster(1, device="cpu") as cluster, gf.Client(cluster, env=["sample"]) as client:
+        for count in 2, 1:
+            cluster.scale(count)
+            eventually(lambda count=count: len(client.workers()) == count)
+            assert list(client.on_each_worker(version).values()) == ["2.0"] * count
+
+
+@pytest.mark.slow
+def test_a_gang_keeps_other_environments_off_its_device(hosts, tmp_path):
+    hosts.start_worker("box")
+    plain, client = hosts.client(), hosts.client(env=["sample"])
+    client.wait_for_workers(1)
+    os.mkfifo(gate := tmp_path / "gate")
+    gang = in_background(plain.gang, lambda comm: gate.read_text(), 1)
+    with gate.open("w"), pytest.raises(gf.NoWorkers, match="has the device"):
+        client.map(version, [0], wait=0)
+    assert (gang.result(60), client.map(version, [0])) == ([""], ["2.0"])
+
+
+@pytest.mark.slow
+def test_an_environment_that_cannot_run_a_worker_costs_its_host_nothing(hosts, wheels):
+    wheels.add("broken", "1.0", files={"zmq.py": "raise ImportError('damaged')"})
+    hosts.start_worker("box")
+    with pytest.raises(gf.BuildError, match=r"box: cannot build the environment: .*ImportError: damaged"):
+        hosts.client(env=["broken"]).map(abs, [0])
+    assert hosts.client().map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+def test_peers_without_the_feature_are_named_and_never_asked(hosts, tmp_path):
+    old = hosts.patched("from grainflow_protocol.wire import features\nfeatures.ALL = ()\n")
+    hosts.start_worker("box", **old)
+    hosts.client().wait_for_workers(1)
+    eventually(lambda: "connected to the broker" in (tmp_path / "worker-1.log").read_text())
+    with pytest.raises(gf.NoWorkers, match="no host is new enough"):
+        hosts.client(env=[]).map(abs, [0], wait=0.2)
+    hosts.signal_host(hosts.broker, signal.SIGKILL)
+    hosts.start_broker(**old)
+    with pytest.raises(gf.VersionMismatch, match="too old for env="):
+        hosts.client(env=[])
+    with pytest.raises(gf.VersionMismatch, match="too old for isolate="):
+        hosts.client().map(abs, [0], isolate=True)
+
+
+@pytest.mark.slow
 def test_a_gpu_host_runs_a_copy_on_its_card(hosts, tmp_path):
     hosts.start_worker("box", "--envs-only", device="cuda", **standin_environment(tmp_path))
     assert hosts.client(env="mine").map(lambda n: int(gf.device().xp.ones(n).sum()), [3], needs=gf.Needs(gpu=True)) == [

@@ -109,11 +109,12 @@ def test_mine_requires_only_what_nothing_else_needs(tmp_path, wheels, monkeypatc
     ]:
         wheels.install(tmp_path, name, version, *requires)
     write(tmp_path / "own-0.1.dist-info" / "direct_url.json", json.dumps({"url": "file:///home/me/own"}))
+    write(tmp_path / "own-0.1.dist-info" / "WHEEL", "Root-Is-Purelib: false")
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(tmp_path), *(path for path in sys.path if "-packages" not in path)])
         spec = read_env("mine")
     assert spec.requirements == ("app==1.0", "egg==1.0", "elsewhere==4.0", "plugin==3.0")
-    assert spec.constraints == ("helper==2.0", "hen==1.0")
+    assert spec.constraints == ("helper==2.0", "hen==1.0") and spec.local == ("own",)
 
 
 def test_secrets_are_hidden():

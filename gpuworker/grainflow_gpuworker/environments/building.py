@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -41,6 +42,7 @@ def build(spec: EnvSpec, target: Target, folder: Path, code: list[str], uv: Uv) 
             spec = _without(spec, line)
     for path in code:
         (packages / os.path.basename(path)).symlink_to(path)
+    _check_imports(folder)
     notes = [
         f"has {name} {_version(packages, name)} in place of {name}{asked}, "
         + ("of which it can get no build for its card and driver" if name == "torch" else "as grainflow needs 14")
@@ -48,7 +50,18 @@ def build(spec: EnvSpec, target: Target, folder: Path, code: list[str], uv: Uv) 
     ]
     if left_out:
         notes.append(f"goes without {', '.join(left_out)}, which its index lacks, or which clash or do not compile")
+    if spec.local:
+        notes.append(f"goes without {', '.join(spec.local)}: compiled packages from the client's disk do not travel")
     return notes
+
+
+def _check_imports(folder: Path) -> None:
+    """A worker that cannot even be imported could only say so in its host's log."""
+    command = [str(folder / "bin/python"), "-P", "-c", "import grainflow, grainflow_gpuworker.run.main"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise BuildError(f"grainflow cannot be imported in it ({last_line})")
 
 
 def _interpreter(python: str) -> str:

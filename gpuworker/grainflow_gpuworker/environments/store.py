@@ -169,7 +169,7 @@ def _is_running_in(spec: EnvSpec, target: Target) -> bool:
         return False
     found = find_installation()
     have = {f"{name}=={version.partition('+')[0]}" for name, version in found.wheels.items()}
-    if not have.issuperset((*spec.requirements, *spec.constraints)):
+    if not have.issuperset((*spec.requirements, *spec.constraints)) or not found.wheels.keys() >= set(spec.local):
         return False
     if not target.builds:
         return True

@@ -25,6 +25,7 @@ def copy_installed(python: str) -> EnvSpec:
     lines: dict[str, str] = {}
     needs: dict[str, set[str]] = {}
     seen = set(_LEFT_OUT)
+    local = []
     name: str
     for distribution in importlib.metadata.distributions():
         metadata = _headers(distribution)
@@ -35,6 +36,8 @@ def copy_installed(python: str) -> EnvSpec:
             if line := _line(name, metadata["Version"] or "", distribution):
                 lines[name] = str(Requirement(line))
                 needs[name] = set(_needed(metadata.get_all("Requires-Dist") or ()))
+            elif not _is_pure(distribution):  # an index may have a stranger's package of that name
+                local.append(name)
     needed = set().union(*needs.values())
     roots: set[str] = set()
     reached: set[str] = set()
@@ -45,7 +48,8 @@ def copy_installed(python: str) -> EnvSpec:
             reached |= waiting
             waiting = {each for parent in waiting for each in needs.get(parent, ())}
     required = {line for name, line in lines.items() if name in roots or " @ " in line}
-    return EnvSpec(python, tuple(sorted(required)), tuple(sorted(set(lines.values()) - required)), is_copy=True)
+    constraints = set(lines.values()) - required
+    return EnvSpec(python, tuple(sorted(required)), tuple(sorted(constraints)), (), True, tuple(sorted(local)))
 
 
 def _headers(distribution: importlib.metadata.Distribution) -> Message:
@@ -55,15 +59,19 @@ def _headers(distribution: importlib.metadata.Distribution) -> Message:
 
 
 def _line(name: str, version: str, distribution: importlib.metadata.Distribution) -> str:
-    """Empty for a package that was installed by hand and that travels as the user's own modules do."""
+    """Empty for a package from the client's disk, or a pure one from a URL, which travels as the user's modules do."""
     origin = distribution.read_text("direct_url.json")
     if origin is None or (distribution.read_text("INSTALLER") or "").strip() == "conda":
         return f"{name}=={version.partition('+')[0]}"
     source = json.loads(origin)
-    if source["url"].startswith("file:") or "Root-Is-Purelib: true" in (distribution.read_text("WHEEL") or ""):
+    if source["url"].startswith("file:") or _is_pure(distribution):
         return ""
     url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if (vcs := source.get("vcs_info")) else source["url"]
     return f"{name} @ {url}" + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+
+
+def _is_pure(distribution: importlib.metadata.Distribution) -> bool:
+    return "Root-Is-Purelib: false" not in (distribution.read_text("WHEEL") or "")
 
 
 def _needed(lines: Iterable[str]) -> Iterator[str]:

@@ -16,6 +16,7 @@ class EnvSpec(msgspec.Struct, frozen=True, array_like=True):
     constraints: tuple[str, ...] = ()  # versions for the packages that the requirements bring in
     options: tuple[str, ...] = ()  # such as `--index-url URL`
     is_copy: bool = False  # it lists whatever a client has installed, so a host may leave out what it cannot get
+    local: tuple[str, ...] = ()  # compiled packages that the client installed from its own disk
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
