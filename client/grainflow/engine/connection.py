@@ -306,7 +306,9 @@ class Connection:
             self.pump.announce()
         elif timer.waited_s >= timer.say_at_s:
             timer.say_at_s += _SAY_AGAIN_S
-            self.warn(f"{ledger.spec.name} is waiting for a worker, as {reason}. {remedy}")
+            needs_no_remedy = ledger.wait_reason is m.WaitReason.TURN and (self.environment or ledger.spec.isolate)
+            advice = "" if needs_no_remedy else f". {remedy}"
+            self.warn(f"{ledger.spec.name} is waiting for a worker, as {reason}{advice}")
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         if self._broker_features:
