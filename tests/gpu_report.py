@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import wave
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,7 @@ def steps():
         "option_pricing": [],
         "heat": [],
         "embed_text": [ROOT / "README.md"],
+        "transcribe": ["."],
     }
     return {
         "demo": ["-m", "grainflow", "demo"],
@@ -63,6 +65,12 @@ def run(step, arguments, folder, log, limit_s):
     """Run one step, with its output going straight to the end of `log`."""
     if step == "embed_text" and not has_gpu_runtime():
         return Outcome(step, "skipped", 0, "It needs onnxruntime-gpu, tokenizers and huggingface-hub.")
+    if step == "transcribe":
+        if not all(map(importlib.util.find_spec, ["av", "torch", "transformers"])):
+            return Outcome(step, "skipped", 0, "It needs av, torch and transformers.")
+        with wave.open(os.path.join(folder, "silence.wav"), "wb") as recording:
+            recording.setparams((1, 2, 16_000, 0, "NONE", ""))
+            recording.writeframes(bytes(32_000))
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GRAINFLOW_")}
     environment |= {"GRAINFLOW_DEVICE": "cuda", "PYTHONUNBUFFERED": "1"}
     print(f"\n== {step}", file=log, flush=True)
