@@ -347,6 +347,15 @@ def test_a_sum_may_mix_host_and_device_values(cuda):
     assert (total["device"].tolist(), total["host"].tolist(), total["count"]) == ([37] * 256, [10, 10], 10)
 
 
+def test_device_values_that_a_checkpoint_keeps_by_key_are_joined_on_a_device(cuda, tmp_path):
+    def add_on_device(left, right):
+        return gf.device().xp.add(left, right)  # CuPy refuses the host's arrays
+
+    for items in range(5), range(8, -1, -1):
+        total = cuda.map_reduce(filled, items, add_on_device, key=str, checkpoint=tmp_path / "run.db")
+        assert_array_equal(total, np.full(256, sum(items)))
+
+
 # State
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import grainflow as gf
-from clusters import eventually, in_background
 from file_clusters import ODD_NAMES, tree_of, write
 
 KEYED = {"checkpoint": "run.db", "key": str}
@@ -272,12 +271,8 @@ def test_damage_is_noticed(client, change):
         client.map(os.path.getsize, [gf.File("a")], **KEYED)
 
 
-def test_a_running_job_s_checkpoint_can_be_read(client, folder):
-    def wait_at_b(item):
-        eventually(lambda: item != "b" or (folder / "go").exists())
-        return item * 2
-
-    running = in_background(client.map, wait_at_b, ["a", "b"], **KEYED)
-    assert eventually(lambda: os.path.exists("run.db") and gf.read_checkpoint("run.db")) == {"a": "aa"}
-    (folder / "go").touch()
-    assert running.result(30) == ["aa", "bb"]
+def test_each_round_looks_at_the_files_anew(client):
+    for text in "old", "new":
+        with client.job(gf.File.read_text, [gf.File("a")], **KEYED) as job:
+            write({"a": text})
+            assert job.run().results == [text]

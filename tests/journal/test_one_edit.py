@@ -58,6 +58,12 @@ HOLDERS = [
     ("import functools\nclass N:\n @functools.cached_property\n def k(self): return K", "N().k"),
     ("import functools\n@functools.singledispatch\ndef N(_): pass\nN.register(int, lambda _: K)", "N(0)"),
     ("import enum\nclass N(enum.Enum):\n A = K", "N.A.value"),
+    ("import enum\nclass N(enum.Enum):\n A = 1\n def __init__(self, _): self.k = 0\nN.A.k = K", "N.A.k"),
+    (
+        "import enum\nclass N(enum.Enum):\n A = 1, K\n def __new__(cls, value, k):\n"
+        "  self = object.__new__(cls)\n  self._value_, self.k = value, k\n  return self",
+        "N.A.k",
+    ),
     ("import typing\nN_t = typing.TypeVar('N_t')\nclass N(typing.Generic[N_t]):\n k = K", "N().k"),
 ]
 # Ways for the script's function `M()` to reach `get()` in the module `pkg_M.inner`.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import threading
@@ -56,7 +55,7 @@ class Identity:
         self._path, self._earlier = path, facts
         self._fingerprints = fingerprint_v1.Fingerprinter() if format == 1 else Fingerprinter(contents)
         self._input_files: Callable[[Any, int], list[File]] | None = None  # of a command
-        self._is_mended = False
+        self._is_mended = self._has_rounds = False
         self._named: set[str] = set()
         self._said: set[str] = set()
         self._uses = msgspec.convert(facts.get("uses", {}), Uses)
@@ -70,6 +69,7 @@ class Identity:
         if call.vectorize and isinstance(fingerprints, Fingerprinter):
             code["vectorize"] = fingerprints.of(call.vectorize).hex()
         seed = call.seed or bytes.fromhex(self._earlier.get("seed", "")) or os.urandom(8)
+        self._has_rounds = call.kind.startswith("rounds")
         if hasattr(type(function := call.code["the function"]), "input_files"):
             self._input_files = function.input_files
         items = None if call.items is None else [len(call.items), self._digest_items(call.items).hex()]
@@ -86,10 +86,12 @@ class Identity:
         return self._fingerprints.of(items)
 
     def _files_for(self, item: Any, index: int) -> list[File]:
-        if self._input_files is not None:
-            with contextlib.suppress(Exception):  # the grain meets the same error, and fails alone
-                return self._input_files(item, index)
-        return []
+        try:
+            return self._input_files(item, index) if self._input_files else []
+        except Exception:  # the grain meets the same error and fails alone, unless a round's arguments were lacking
+            if self._has_rounds and isinstance(self._fingerprints, Fingerprinter):
+                self._fingerprints.unknown.add("the inputs of a command that needs a round's arguments")
+            return []
 
     def _compare(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         if ours["kind"] != theirs["kind"]:

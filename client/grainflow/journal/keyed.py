@@ -78,7 +78,7 @@ class KeyedCheckpoint(Checkpoint):
     def _holds(self, basis: Basis, item: _Item, stamps: dict[File, bytes]) -> bool:
         return (
             (basis.item, len(basis.stamps)) == (item.digest, len(item.files))
-            and all(os.path.exists(os.path.join(self._outputs.path, os.fsdecode(name))) for name in basis.outputs)
+            and all(os.path.exists(f"{self._outputs.path}/{os.fsdecode(name)}") for name in basis.outputs)
             and all(
                 self._contents.is_unchanged(file, stamps[file], earlier)
                 for file, earlier in zip(item.files, basis.stamps, strict=True)
@@ -91,7 +91,7 @@ class KeyedCheckpoint(Checkpoint):
             lambda database: database.has_records(step) and database.arguments(step) != arguments
         ):
             raise refusal(self.path, f"has round {round.number} with other arguments")
-        if step != self._start.step:
+        if arguments:  # only a `job` has them, and its files may have changed since it was made
             self._start = self._look(step)
         stamps, valid = self._start.stamps, self._start.valid
         for index, saved in valid.items():

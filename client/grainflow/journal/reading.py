@@ -35,7 +35,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[Any, Any]:
         )
     with tempfile.TemporaryDirectory(prefix="grainflow-") as folder:
         try:
-            _copy(path, copy := os.path.join(folder, "copy"))
+            _copy(os.path.realpath(path), copy := os.path.join(folder, "copy"))
         except OSError as error:
             raise CheckpointError(f"the checkpoint {path!r} cannot be copied to {folder!r}: {error}") from error
         try:

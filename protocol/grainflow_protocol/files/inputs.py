@@ -60,6 +60,8 @@ class File(payloads.Referenced, os.PathLike[str]):
     @property
     def name(self) -> str:
         """The last part of its path."""
+        if (name := os.path.basename(self.source)) not in ("", ".", ".."):
+            return name  # far quicker than a `PurePath`
         return name if (name := PurePath(self.source).name) not in ("", "..") else PurePath(self.origin).name
 
     @property
