@@ -212,7 +212,7 @@ def test_a_memmap_of_four_times_the_memory_cap_serves_for_two_rounds(tcp, tmp_pa
 # Machines
 
 CLIENT_AS_ON_WINDOWS = """
-import os, select, signal, sys
+import os, psutil, select, signal, sys
 sys.modules.update(dict.fromkeys(["uvloop", "fcntl", "termios", "resource", "pwd", "grp"]))
 import asyncio, numpy as np, zmq
 

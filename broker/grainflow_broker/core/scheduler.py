@@ -114,7 +114,7 @@ class Scheduler:
         """How soon `tick` is due. `None`: not until something else happens."""
         running, has_deadlines = self.cluster.running, self._stopper.watched or self._membership.missing
         if not running:
-            is_waiting = self._lifecycle.suspended or any(job.next_submit for job in self.cluster.jobs.values())
+            is_waiting = self._lifecycle.suspended or self.cluster.jobs  # a round may be waiting for state to move
             return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if is_waiting else None
         if has_deadlines or self.placement.is_active or len(running) > _MANY_JOBS or self.dispatcher.has_unmet_demand:
             age_s = now_s - next(reversed(running.values())).started_s
@@ -123,7 +123,8 @@ class Scheduler:
 
     def tick(self, now_s: float) -> None:
         self._membership.remove_missing(now_s)
-        self._departures.tick(now_s)
+        if self.cluster.restarting:
+            self._departures.tick(now_s)
         self._lifecycle.expire_suspended(now_s)
         self.assets.release_stalled(self.cluster.running, now_s)
         if self.placement.is_active:

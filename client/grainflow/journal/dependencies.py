@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterator
 
 import msgspec
-import psutil
 
 from grainflow.journal import database
 from grainflow.journal.fingerprint import Fingerprinter, digest_of
@@ -141,6 +140,8 @@ class Survey:
     def _own_files(self) -> set[str]:
         paths = [getattr(sys.modules["__main__"], "__file__", None) or ""]
         if sys.platform == "linux":  # elsewhere psutil does not say how a file was opened
+            import psutil
+
             with contextlib.suppress(psutil.Error, OSError):
                 paths += [each.path for each in psutil.Process().open_files() if each.mode != "r"]
         return set(map(os.path.basename, paths))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
 import stat
 import time
@@ -15,6 +17,9 @@ from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload
 
 Listed = tuple[str, str, os.stat_result]  # its name in the archive, its path, and its status
+
+
+_version = operator.attrgetter("st_mtime_ns", "st_ctime_ns", "st_size", "st_ino")
 
 
 class Archive(NamedTuple):
@@ -31,7 +36,27 @@ def stamp(status: os.stat_result) -> object:
     """Differs after any change. A very fresh one equals no other, since the clock is too coarse to tell."""
     if abs(time.time_ns() - status.st_mtime_ns) < tick_ns(status):
         return object()
-    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+    return _version(status)
+
+
+class Stamps:
+    """Tells quickly that nothing has changed among some files and folders. Take it before they are read."""
+
+    def __init__(self, top: list[str], skips: Callable[[str], bool]) -> None:
+        self._paths = list(top)
+        for folder, folders, names in (each for path in top for each in os.walk(path, followlinks=False)):
+            folders[:] = [name for name in folders if not skips(name)]
+            self._paths += [os.path.join(folder, name) for name in folders + names if not skips(name)]
+        self._stamps: list[object] = []
+        if not any(os.path.islink(path) and not os.path.isfile(path) for path in self._paths[len(top) :]):
+            with contextlib.suppress(OSError):
+                self._stamps = [stamp(os.stat(path)) for path in self._paths]
+
+    def hold(self) -> bool:
+        try:
+            return list(map(_version, map(os.stat, self._paths))) == self._stamps
+        except OSError:
+            return False
 
 
 def walk(name: str, path: str, skips: Callable[[str], bool], marks: frozenset[str] = frozenset()) -> list[Listed]:
@@ -65,12 +90,15 @@ def _walk(
 class Reader:
     def __init__(self) -> None:
         self._last: tuple[object, Archive] | None = None
+        self._listed: list[Listed] | None = None
 
     @property
     def last(self) -> Archive | None:
         return self._last and self._last[1]
 
     def read(self, listed: list[Listed], extra: list[archives.File]) -> Archive:
+        if listed is self._listed and self._last is not None:
+            return self._last[1]
         stamps = [(path, stamp(status)) for _, path, status in listed]
         if self._last is None or self._last[0] != stamps:
             if (size := sum(status.st_size for _, _, status in listed)) > limits.PAYLOAD_BYTES:
@@ -78,6 +106,7 @@ class Reader:
             files = [(name, bool(status.st_mode & stat.S_IXUSR), _content(path)) for name, path, status in listed]
             payload = archives.pack(files + extra)
             self._last = stamps, Archive(digest_of(payload), payload)
+        self._listed = listed
         return self._last[1]
 
 

@@ -21,6 +21,8 @@ _PYTHONS = tuple(
 )
 _COMPILED = (".so", ".pyd")
 
+Found = tuple[list[files.Listed], list[archives.File]]
+
 
 @functools.lru_cache(256)
 def is_installed(path: str) -> bool:
@@ -62,6 +64,7 @@ class Catalogue:
         self._by_hand: set[str] = set()
         self._imported: set[str] = set()
         self._seen: set[str] = set()
+        self._found: dict[tuple[object, ...], tuple[files.Stamps, Found]] = {}  # every job asks again
 
     def text(self) -> str:
         key: list[object] = [len(sys.modules), len(sys.path)]
@@ -92,9 +95,7 @@ class Catalogue:
                     self._imported.add(name)
         return names | self._by_hand | self._imported
 
-    def files_of(
-        self, name: str, *, with_compiled: bool = False
-    ) -> tuple[list[files.Listed], list[archives.File]] | None:
+    def files_of(self, name: str, *, with_compiled: bool = False) -> Found | None:
         """A module's files, and a note of where they are. `None` if a worker must use its own."""
         try:
             spec = importlib.util.find_spec(name)
@@ -103,8 +104,12 @@ class Catalogue:
         if spec is None:
             return None
         paths = list(spec.submodule_search_locations or ()) or [spec.origin or ""]
+        key = name, with_compiled, *paths
+        if (known := self._found.get(key)) is not None and known[0].hold():
+            return known[1]
         if not os.path.exists(paths[0]) or (is_installed(paths[0]) and name not in self._by_hand):
             return None
+        stamps = files.Stamps(paths, _is_clutter)
         if spec.submodule_search_locations is None:
             if not paths[0].endswith((".py", *_COMPILED)):
                 return None
@@ -115,7 +120,8 @@ class Catalogue:
         if not with_compiled and any(path.endswith(_COMPILED) for _, path, _ in listed):
             return None  # it was built for this machine, and could not be loaded twice
         origin = os.fsencode(os.path.dirname(os.path.abspath(paths[0])))
-        return _code_and_small_data(listed), [(archives.ORIGIN, False, origin)]
+        self._found[key] = stamps, (_code_and_small_data(listed), [(archives.ORIGIN, False, origin)])
+        return self._found[key][1]
 
 
 def _is_clutter(name: str) -> bool:

@@ -160,6 +160,7 @@ class Slice:
         self.start = start
         self.stop = stop
         self.block = block
+        self.keys = block[2].notes.keys if block and block[2].notes else ()  # of the block's items, with `key=`
         self.began_s = self.checked_s = now_s
         self.long_s = 0.0  # if not 0, the slice may run for this long, and polls the link now and then
         self.marks: list[tuple[int, float]] = []  # at each poll: how many grains were done, and the time
@@ -192,15 +193,10 @@ class Slice:
         """The index of the grain that is running."""
         return self.start + len(self.results)
 
-    @property
-    def keys(self) -> list[int]:
-        """Those of its block's items, if the job has a `key`."""
-        return self.block[2].notes.keys if self.block and self.block[2].notes else []
-
     def identify(self, index: int | None = None) -> tuple[int, int, int]:
         index = self.index if index is None else index
-        if self.block is not None and (keys := self.keys):
-            index = keys[min(index - self.block[0], len(keys) - 1)]
+        if self.block is not None and self.keys:
+            index = self.keys[min(index - self.block[0], len(self.keys) - 1)]
         return self.batch.job.seed, self.round, index
 
     def cut_short(self) -> Span:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from grainflow_broker.core.state.failures import Retry
-from grainflow_broker.core.state.model import Assignment, Round
+from grainflow_broker.core.state.model import AWAIT_WORKER_S, Assignment, Round
 from grainflow_protocol.wire.spans import Span, Spans
 
 _CHOOSY_S = 2.0  # after this long, a retry no longer waits for a busy worker that is only somewhat more promising
@@ -33,7 +33,7 @@ def first_untried(round: Round, spans: Spans) -> Span | None:
 def _is_best(assignment: Assignment, round: Round, retry: Retry, now_s: float) -> bool:
     job, is_choosy = assignment.job, now_s - retry.failed_s < _CHOOSY_S
     rank = _rank(assignment, retry, is_choosy)
-    if assignment.seems_broken and job.may_gain_a_worker(now_s):
+    if assignment.seems_broken and now_s - retry.failed_s < AWAIT_WORKER_S and job.may_gain_a_worker(now_s):
         return False
     # Other grains may soon show which workers are sound.
     has_more = job.total is None or job.grains.unsent.count > round.failures.retrying.count

@@ -6,7 +6,7 @@ from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.placement import fitness, needs
 from grainflow_broker.core.placement.placement import Placement
 from grainflow_broker.core.state.admission import Exclusion
-from grainflow_broker.core.state.model import Assignment, Cluster, Job, Worker
+from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Cluster, Job, Worker
 from grainflow_protocol.wire.messages import Recall, WaitReason
 
 
@@ -15,20 +15,35 @@ class Assigner:
         self._cluster = cluster
         self._placement = placement
         self._dispatcher = dispatcher
+        self._lost: dict[str, tuple[Worker, float]] = {}  # by name, with when each is given up on
 
     def add_job(self, job: Job) -> None:
+        for name, (worker, until_s) in list(self._lost.items()) if self._lost else ():
+            if until_s < job.opened_s:
+                del self._lost[name]
+            elif _could_run(job, worker):
+                job.preparation.expect(name, until_s)
         self._placement.add(job)
         for worker in self._cluster.workers.values():
             self._assign(job, worker)
 
+    def note_lost(self, worker: Worker, now_s: float) -> None:
+        """It is most likely being restarted, so a job that opens meanwhile does not fail for lack of it."""
+        self._lost[worker.name] = worker, now_s + AWAIT_RETURN_S
+
     def add_worker(self, worker: Worker, now_s: float) -> None:
+        self._lost.pop(worker.name, None)
         for job in self._cluster.jobs.values():
             self._assign(job, worker)
             job.preparation.returned(worker.name)
         self.review_all(now_s)
 
     def _assign(self, job: Job, worker: Worker) -> None:
-        if not (worker.takes_work and _could_run(job, worker)):
+        if not _could_run(job, worker):
+            return
+        if not worker.takes_work:
+            if worker.restart_reason or not worker.is_draining:
+                job.preparation.expect(worker.name, job.opened_s + AWAIT_RETURN_S)
             return
         job.assign(worker, self._cluster.paces.recall(job.spec.function, worker.name))
         theirs, ours = worker.hello.numpy, job.client.hello.numpy

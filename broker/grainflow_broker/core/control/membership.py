@@ -153,6 +153,8 @@ class Membership:
         self._cluster.remove_peer(worker)
         self.missing.pop(worker, None)
         self._departures.note_gone(worker, now_s)
+        if worker.restart_reason or not worker.is_draining:
+            self._assigner.note_lost(worker, now_s)
         while worker.assignments:
             self._faults.lose(next(iter(worker.assignments.values())), now_s)
         for job in [job for job in self._cluster.running if job.waiting_for]:

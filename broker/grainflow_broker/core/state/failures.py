@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import NamedTuple
 
 from grainflow_protocol.wire import limits
@@ -48,7 +47,7 @@ class Failures:
         self.is_spoiled = False  # the round has failed as a whole
         self._allowed = retries
         self._group = group
-        self._group_losses: Counter[int] = Counter()  # by the group's first index
+        self._group_losses: dict[int, int] = {}  # by the group's first index
         self._losses: SpanMap[_Loss] = SpanMap()
 
     def note_failed(self, index: int, worker: str, host: str, now_s: float, *, too_small: int = 0) -> bool:
@@ -76,7 +75,7 @@ class Failures:
     def group_lost(self, index: int, cause: Cause) -> None:
         """A vectorized call has ended with its worker. It is tried again whole, since its parts draw other numbers."""
         start = index - index % self._group
-        self._group_losses[start] += 1
+        self._group_losses[start] = self._group_losses.get(start, 0) + 1
         if self._group_losses[start] >= max(self._allowed + 1, DEATHS if cause is Cause.LOST else 2):
             self._split(start)
 

@@ -45,20 +45,16 @@ class Readiness:
 
     def __init__(self, programs: Programs, *, is_assumed: bool) -> None:
         self.stage = Stage.READY if is_assumed else Stage.UNASKED
-        self.is_ready = is_assumed
+        self.is_ready, self.is_preparing = is_assumed, False
         self.asked_s = 0.0
         self.is_slow = False  # the worker has said that it is still loading
         self.is_given_up = False  # its supervisor has been told to restart it
         self._programs = programs
 
-    @property
-    def is_preparing(self) -> bool:
-        return self.stage is Stage.PREPARING
-
     def move_to(self, stage: Stage) -> None:
         self._programs.preparing += (stage is Stage.PREPARING) - self.is_preparing
         self.stage, self.is_ready, self.is_slow = stage, stage is Stage.READY, False
-        self.is_given_up = False
+        self.is_preparing, self.is_given_up = stage is Stage.PREPARING, False
 
     def give_up(self) -> None:
         self.is_given_up = True
