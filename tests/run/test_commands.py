@@ -98,6 +98,18 @@ def test_it_is_a_function_like_any_other(here):
         here.map(show, ["a"], vectorize=2)
 
 
+def test_plain_words_mean_what_they_do_in_a_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"script": "echo no first line"})
+    os.chmod("script", 0o755)
+    assert gf.command("./script", inputs=["script"])().stdout == "no first line\n"
+    assert gf.command("echo")("--version").stdout == "--version\n"
+    assert "grainflow-command-" in gf.command("printenv PWD")().stdout
+    for words, status in ("exit 3", 3), ("no-such-program", 127):
+        with pytest.raises(subprocess.CalledProcessError, match=f"status {status}"):
+            gf.command(words)()
+
+
 def test_bad_declarations_are_refused_at_once():
     with pytest.raises(FileNotFoundError, match="an input of the command"):
         gf.command("true", inputs=["no such file"])

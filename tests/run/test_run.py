@@ -43,7 +43,7 @@ def test_sources_of_items(run, words, expected):
         "\ufefflr;note\r\n0.1;a, b\r\n;\r\n2;é".encode(),
         "lr\tnote\r0.1\ta, b\r2\té\r".encode("utf-16"),
         'My trials, again\n\n,lr , note,\n,0.1, "a, b",\n,lr,note,\n,2,é,\n',
-        "sep=|\nlr|note\n0.1|a, b\n2|é\n",
+        "sep=|\nLR|Note\n0.1|a, b\n2|é\n",
     ],
 )
 def test_tables_as_people_save_them(run, table):

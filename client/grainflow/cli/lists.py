@@ -46,8 +46,8 @@ def _decoded(path: str, errors: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{_name_of(path)} is not UTF-8 text, at line {line}: save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{_name_of(path)} has null characters: pass --null if they separate its items")
-    return text
+        raise ValueError(f"{_name_of(path)} has null characters: for a list that they separate, pass --null")
+    return os.fsdecode(text.encode(errors="surrogateescape"))  # commands get UTF-8, whatever the locale here
 
 
 def lines(path: str, *, is_null_separated: bool) -> Source:
@@ -70,6 +70,7 @@ def table(path: str, wanted: Collection[str]) -> Source:
     text, name, delimiters = _decoded(path, "strict"), _name_of(path), _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?(?=[\r\n])', text):  # Excel's way to name the delimiter
         text, delimiters = text[declared.end() :], declared[1]
+    spellings = {each.casefold(): each for each in wanted}
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
 
     def fitness(delimiter: str) -> tuple[int, bool, int, int]:
@@ -79,13 +80,18 @@ def table(path: str, wanted: Collection[str]) -> Source:
         # Of equals the first is taken, and a title fills fewer cells than the header.
         is_wide = sum(map(bool, top[-1])) > 1
         matches, _, at = max(
-            (sum(each in row for each in wanted), is_wide and sum(map(bool, row)) > 1, -at)
+            (sum(cell.casefold() in spellings for cell in set(row)), is_wide and sum(map(bool, row)) > 1, -at)
             for at, row in enumerate(top)
         )
         return matches, len(top[-at]) > 1 and len({len(row) for row in top[-at:]}) == 1, len(top[-at]), at
 
     delimiter = max(delimiters, key=fitness)
     (first, header), *body = _rows(text, delimiter)[-fitness(delimiter)[-1] :]
+    body = [(line, row) for line, row in body if row != header]
+    header = [
+        each if each in wanted or spellings.get(each.casefold()) in header else spellings.get(each.casefold(), each)
+        for each in header
+    ]
     if not (any(each in header for each in wanted)):
         log.warning("grainflow: line %d of %s is taken as its header: %r", first, name, header)
     if twice := [each for each in wanted if header.count(each) > 1]:
@@ -96,7 +102,7 @@ def table(path: str, wanted: Collection[str]) -> Source:
             raise ValueError(f"line {line} of {name} has {len(row)} of {width} cells: {delimiter.join(row)[:200]!r}")
         if any(cell.count("\n") and text.count('"') % 2 for cell in row):
             raise ValueError(f"{name} has a quote that is never closed, before line {line}")
-    body = [(line, row + [""] * len(header)) for line, row in body if row != header]
+    body = [(line, row + [""] * len(header)) for line, row in body]
     kept = [at for at, heading in enumerate(header) if heading or any(row[at] for _, row in body)]
     for line, cell in ((line, row[at]) for line, row in body for at in kept if header[at] in wanted):
         if re.fullmatch(r"[-+]?[\d.]+,\d+([eE][-+]?\d+)?", cell):

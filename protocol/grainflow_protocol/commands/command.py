@@ -131,7 +131,7 @@ class Command(payloads.Referenced):
                 folder.add_input(name, file, self._common if name in self._common_names else None)
             for name in plan.outputs:
                 folder.make_room_for(name)
-            status, *printed = processes.run(plan.script.to_run, folder.path, devices.environment())
+            status, *printed = processes.run(plan.script, folder.path, devices.environment())
             stdout, stderr = (
                 [each.decode(errors="surrogateescape") for each in printed] if self.definition.text else printed
             )

@@ -60,7 +60,7 @@ def parse(body: str, names: Names, *, is_quoted: bool = False) -> Placeholder | 
         raise ValueError(
             f"{{{body}}} is Perl, which grainflow does not run: use the shell's own, as in x={{}}; ${{x%.*}}"
         )
-    if any(names) and re.fullmatch(r"\w[\w-]*", name := body.rstrip("/.")):
+    if any(names) and re.fullmatch(r"\w[\w -]*", name := body.rstrip("/.")):
         import difflib
 
         if not is_quoted or difflib.get_close_matches(name.lower(), [each.lower() for each in names], 1, 0.8):

@@ -11,7 +11,9 @@ import shutil
 import signal
 import subprocess
 import time
+from typing import Any
 
+from grainflow_protocol.commands.scripts import Script
 from grainflow_protocol.errors import GrainflowError, LimitExceeded
 from grainflow_protocol.wire.limits import MIB
 
@@ -23,6 +25,8 @@ _GRACE_S = 0.2  # for children that are only finishing, as in `> >(tee log)`
 _MOST_PASSES = 100  # a process may start another while it is being killed
 # Under pipefail, a reader that stops early would fail the pipe whenever its writer had more to say.
 _STOPS_READING = re.compile(r"\|\s*(head\b|grep\s[^|;&]*(?<!\S)-[a-zA-Z]*[qm])")
+# It leaves out the cases where a program differs from the shell's own command of the same name.
+_PLAIN_WORDS = re.compile(r"(?!(time|kill|printf|test|pwd)\b|.*--(help|version))[\w./-]+( [\w@%+=:,./ -]*)?", re.ASCII)
 
 
 @functools.cache
@@ -31,16 +35,26 @@ def _bash() -> str | None:
 
 
 def _shell(script: str) -> list[str]:
-    if os.name != "posix":
-        raise GrainflowError("a command needs a POSIX shell: give it to a client, so that it runs on a worker")
     if (bash := _bash()) is None:
         return ["/bin/sh", "-c", script, "sh"]
     return [bash, "--norc", "+o" if _STOPS_READING.search(script) else "-o", "pipefail", "-c", script, "bash"]
 
 
-def run(script: str, folder: str, environment: dict[bytes, bytes]) -> tuple[int, bytes, bytes]:
+def _start(script: Script, **details: Any) -> subprocess.Popen[bytes]:
+    """Plain words are run with no shell, whose start costs more than most small programs do."""
+    if _PLAIN_WORDS.fullmatch(script.to_show):
+        words, environment = script.to_show.split(), details["env"]
+        if b"BASH_ENV" not in environment and f"BASH_FUNC_{words[0]}%%".encode() not in environment:
+            with contextlib.suppress(OSError):  # the shell may know it, and otherwise says what is wrong
+                return subprocess.Popen(words, **details)
+    return subprocess.Popen(_shell(script.to_run), **details)
+
+
+def run(script: Script, folder: str, environment: dict[bytes, bytes]) -> tuple[int, bytes, bytes]:
     """The exit status, the standard output and the end of the standard error."""
-    arguments, mark = _shell(script), os.urandom(8).hex()
+    if os.name != "posix":
+        raise GrainflowError("a command needs a POSIX shell: give it to a client, so that it runs on a worker")
+    mark = os.urandom(8).hex()
     with contextlib.ExitStack() as stack:
         # The third pipe is only inherited, so that its end shows that no descendant is left, with no search for them.
         readers, writers = list[int](), list[int]()
@@ -50,14 +64,14 @@ def run(script: str, folder: str, environment: dict[bytes, bytes]) -> tuple[int,
                 stack.callback(os.close, reader)
                 readers.append(reader)
                 writers.append(writer)
-            process = subprocess.Popen(
-                arguments,
+            process = _start(
+                script,
                 stdin=subprocess.DEVNULL,
                 stdout=writers[0],
                 stderr=writers[1],
                 pass_fds=writers[2:],
                 cwd=folder,
-                env=environment | {_MARK.encode(): mark.encode()},
+                env=environment | {_MARK.encode(): mark.encode(), b"PWD": os.fsencode(folder)},
                 start_new_session=True,
             )
         finally:
