@@ -77,7 +77,7 @@ def test_its_own_errors_name_their_cause(run, words, table, message):
 
 
 def test_files_that_the_template_names_are_inputs(run):
-    write({"train.sh": "mkdir $2; echo $1 $WHO > $2/log", "trials.csv": "lr\n0.1\n0.01\n"})
+    write({"train.sh": "mkdir $2; echo $1 $WHO > $2/log", "trials.csv": "lr\n0.1\n0.01\n0.1\n"})
     done = run("--csv", "trials.csv", "--env", "WHO=me", "--out", "runs/{lr}", "sh train.sh {lr} runs/{lr}")
     assert (done.exit_code, tree_of("runs")) == (0, {"0.1/log": "0.1 me\n", "0.01/log": "0.01 me\n"})
 

@@ -67,7 +67,7 @@ class _Call:
                 "the worker that it is holding. Return the work to the client, and start it there"
             )
         self.options = options = checks.checked(given)
-        if hasattr(function, "adjust_options") and type(function).__module__.startswith("grainflow_protocol."):
+        if type(function).__module__ == "grainflow_protocol.commands.command":  # importing it would slow every job
             function.adjust_options(options)
         self.state = _state_of(function, kind, options)
         checks.function("fn", function)

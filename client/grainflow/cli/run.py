@@ -18,6 +18,7 @@ from grainflow.cli import lists
 from grainflow.cli.run_report import Report
 from grainflow.client import Client
 from grainflow.cluster import LocalCluster
+from grainflow_protocol.commands import placeholders, scripts
 from grainflow_protocol.commands.command import Command, defined
 from grainflow_protocol.commands.placeholders import BRACES, Values
 from grainflow_protocol.errors import GrainflowError
@@ -55,16 +56,21 @@ def run(**options: Any) -> int:
     try:
         options["needs"] = Needs(**needs) if any(needs.values()) else None
         command, items = _read(flags)
+        items = _checked(command, items)
         status = _show(command, items) if flags.dry_run else _run(command, items, flags, options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain as it exits
         return 141
     except (GrainflowError, OSError, ValueError, TypeError) as error:
         print(f"Error: {plain_text(str(error), 4000)}", file=sys.stderr)
         return OWN_ERROR
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits, and complain
     return status
 
 
@@ -110,21 +116,34 @@ def _show(command: Command, items: list[Values]) -> int:
     return 0
 
 
-def _check(command: Command, items: list[Values]) -> None:
-    """Refuse what would otherwise show only after the work was done."""
+def _checked(command: Command, items: list[Values]) -> list[Values]:
+    """Refuse a slip in the template, and outputs that clash. Of equal commands with outputs, only the first is kept."""
+    definition, kept = command.definition, []
+    for item in items[:1]:
+        scripts.completed(definition.template, item.names)
+        for pattern in *definition.inputs, *definition.outputs:
+            placeholders.fill(pattern, item)
+    if not definition.outputs:
+        return items
     owners: dict[str, int] = {}
-    for index, item in enumerate(items if command.definition.outputs else ()):
-        with contextlib.suppress(ValueError):  # that command fails alone
-            for name in map(os.path.normpath, command.plan(item, index).outputs):
-                if (owner := owners.setdefault(name, index)) != index:
-                    raise GrainflowError(f"commands {owner + 1} and {index + 1} would both write {name!r}")
-    if items:
-        command.plan(Values(("1",) * len(items[0].names), items[0].names), 0)  # a slip in the template fails them all
+    for index, item in enumerate(items):
+        try:
+            names = command.plan(item, index).outputs
+        except ValueError:  # that command fails alone
+            names = []
+        rivals = {owners.setdefault(os.path.normpath(name), index): name for name in names}
+        for owner, name in rivals.items():
+            if items[owner] != item:
+                raise GrainflowError(f"commands {owner + 1} and {index + 1} would both write {name!r}")
+        kept += [item] if rivals.keys() <= {index} else []
+    return kept
 
 
-def _key(command: Command, items: list[Values]) -> Callable[[Values], str]:
+def _key(command: Command, items: list[Values], variables: Sequence[str]) -> Callable[[Values], str]:
     """An item's key names the command and its values, and counts the items before it that have the same."""
-    digest = hashlib.blake2b(ascii(command.definition[:3]).encode(), digest_size=6).hexdigest()
+    # A variable that is only named may be a password, whose change is no reason to run again.
+    settings = command.definition[:3], sorted(each for each in variables if "=" in each)
+    digest = hashlib.blake2b(ascii(settings).encode(), digest_size=6).hexdigest()
     seen: collections.Counter[tuple[str, ...]] = collections.Counter()
     keys: dict[int, str] = {}
     for item in items:
@@ -148,12 +167,11 @@ def _connected(flags: Flags) -> Iterator[Client]:
 
 
 def _run(command: Command, items: list[Values], flags: Flags, options: dict[str, Any]) -> int:
-    _check(command, items)
     if not items:
         print("grainflow: there are no items, so nothing was run", file=sys.stderr)
         return 0
     if options["checkpoint"] is not None:
-        options |= {"key": _key(command, items), "mended": True}  # the keys tell commands apart
+        options |= {"key": _key(command, items, flags.env), "mended": True}  # the keys tell commands apart
     report = Report(command, items, is_tagged=flags.tag)
     with contextlib.closing(report), _connected(flags) as client:
         call: Any = client.imap if flags.keep_order else client.as_completed

@@ -11,13 +11,14 @@ import sys
 from typing import Any
 
 from grainflow_protocol import failures
-from grainflow_protocol.commands.command import FRESH_FOLDER, Command
+from grainflow_protocol.commands.command import BROKEN_PIPE, FRESH_FOLDER, Command
 from grainflow_protocol.commands.placeholders import Values
 from grainflow_protocol.errors import GrainTimeout
 from grainflow_protocol.wire.messages import plain_text
 
 _MOST_ROWS = 30
 _CELL_CHARACTERS = 300
+_HINTS = {FRESH_FOLDER: FRESH_FOLDER + " Declare them with --in, as in --in {}.", BROKEN_PIPE: BROKEN_PIPE}
 
 
 class Report:
@@ -26,7 +27,7 @@ class Report:
         self._command, self._items, self._is_tagged = command, items, is_tagged
         self._count = 0
         self._rows: list[tuple[int, str, str, str]] = []
-        self._hints: dict[str, None] = {}
+        self._hints: set[str] = set()
 
     def add(self, index: int, outcome: Any) -> None:
         self._count += 1
@@ -34,9 +35,7 @@ class Report:
             self.failure_count += 1
             if len(self._rows) < _MOST_ROWS:
                 self._rows.append((index + 1, self._line(index, outcome), *_why(outcome)))
-            for note in getattr(outcome, "__notes__", ()):
-                if note.startswith("A "):
-                    self._hints[note + " Declare them with --in, as in --in {}." * (note == FRESH_FOLDER)] = None
+            self._hints.update(_HINTS[note] for note in getattr(outcome, "__notes__", ()) if note in _HINTS)
         for name in "stdout", "stderr":
             if data := getattr(outcome, name, None):
                 if self._is_tagged:
@@ -51,23 +50,23 @@ class Report:
             return " ".join(self._items[index].texts)
 
     def close(self) -> None:
-        left = len(self._items) - self._count
-        summary = f"{self.failure_count:,} of {len(self._items):,} commands failed"
-        summary += f", and {left:,} did not finish" * bool(left)
         if not self.failure_count:
             return
         from rich.console import Console
 
         from grainflow.display.tables import table
 
+        left = len(self._items) - self._count
+        summary = f"{self.failure_count:,} of {len(self._items):,} commands failed"
+        summary += f", and {left:,} did not finish" * bool(left)
         console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         if not console.is_terminal:
             console.width = 2000  # so that grep sees whole commands
         rows = [[str(cell)[:_CELL_CHARACTERS] for cell in row] for row in sorted(self._rows)]
         console.print("", table(["#", "command", "status", "last words"], rows, 4), sep="")
         console.print(summary + f". The table has the first {len(rows)}" * (len(rows) < self.failure_count) + ".")
-        for hint in self._hints:
-            console.print(plain_text(hint, _CELL_CHARACTERS))
+        for hint in sorted(self._hints):
+            console.print(hint)
 
 
 def _why(error: BaseException) -> tuple[str, str]:

@@ -27,6 +27,7 @@ from grainflow_protocol.wire.messages import plain_text
 log = logging.getLogger("grainflow")
 
 FRESH_FOLDER = "A command runs in a fresh folder, which holds only the inputs that are declared for it."
+BROKEN_PIPE = "A pipe's reader stopped early. If that is meant, begin the command with `set +o pipefail;`."
 _SAYS_MISSING = re.compile(r"No such file|No module named")
 _NOTED_LINES = 10
 
@@ -142,7 +143,7 @@ class Command(payloads.Referenced):
                 vars(error).update(cmd=plan.script.to_show, stdout=stdout, stderr=stderr)
                 raise _explained(error, printed[1])
             folder.move_out(plan.outputs)
-            if not (plan.outputs or self._has_warned) and (lost := folder.new_files()):
+            if not (plan.outputs or self._has_warned) and (lost := folder.written_files()):
                 self._has_warned = True
                 log.warning("grainflow: a command wrote %r, which is lost, since it is no declared output", lost[0])
         return subprocess.CompletedProcess(plan.script.to_show, status, stdout, stderr)
@@ -159,7 +160,7 @@ def _explained(error: Exception, stderr: bytes) -> Exception:
     if _SAYS_MISSING.search(text):
         error.add_note(FRESH_FOLDER)
     if isinstance(error, subprocess.CalledProcessError) and error.returncode == 141:
-        error.add_note("A pipe's reader stopped early. If that is meant, begin the command with `set +o pipefail;`.")
+        error.add_note(BROKEN_PIPE)
     return error
 
 

@@ -85,7 +85,7 @@ class CommonInputs:
 class Folder:
     def __init__(self) -> None:
         self.path = _new_folder()
-        self._inputs: set[str] = set()
+        self._inputs: dict[str, int] = {}  # each one's time of change, by path
 
     def close(self) -> None:
         _remove(self.path, os.getpid())
@@ -104,7 +104,7 @@ class Folder:
                 os.makedirs(top + inner, exist_ok=True)
             elif top + inner not in self._inputs:
                 (_copy if common is None else common.link)(source + inner, top + inner, status)
-                self._inputs.add(top + inner)
+                self._inputs[top + inner] = os.stat(top + inner).st_mtime_ns
 
     def make_room_for(self, name: str) -> None:
         os.makedirs(os.path.dirname(os.path.join(self.path, name)), exist_ok=True)
@@ -112,9 +112,10 @@ class Folder:
     def has(self, name: str) -> bool:
         return os.path.exists(os.path.join(self.path, name))
 
-    def new_files(self) -> list[str]:
+    def written_files(self) -> list[str]:
         paths = [os.path.join(folder, name) for folder, _, names in os.walk(self.path) for name in names]
-        return [path[len(self.path) + 1 :] for path in paths if path not in self._inputs and "__pycache__" not in path]
+        written = [path for path in paths if os.lstat(path).st_mtime_ns != self._inputs.get(path)]
+        return [path[len(self.path) + 1 :] for path in written if "__pycache__" not in path]
 
     def move_out(self, names: Iterable[str]) -> None:
         files: dict[str, tuple[str, os.stat_result]] = {}  # by target
