@@ -276,3 +276,12 @@ def test_each_round_looks_at_the_files_anew(client):
         with client.job(gf.File.read_text, [gf.File("a")], **KEYED) as job:
             write({"a": text})
             assert job.run().results == [text]
+
+
+def test_a_grain_that_wrote_over_its_input_does_not_run_again(client):
+    write({"a": "1"}, "in")
+    for _ in range(2):
+        client.map(
+            lambda file: gf.output(file.name).write_text(file.read_text() * 2), gf.files("in"), outputs="in", **KEYED
+        )
+    assert tree_of("in") == {"a": "11"}

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import heapq
+import logging
 import os
 import stat
 import threading
@@ -20,8 +21,11 @@ from grainflow.shipping import files, inputs
 from grainflow_protocol.files import transfers
 from grainflow_protocol.files.inputs import File
 
+log = logging.getLogger("grainflow")
+
 MISSING = b""  # the stamp and the digest of what cannot be read
 
+_SAY_WAITING_S = 2.0
 _SIZE_BYTES = 8  # a stamp begins with the size, so that smaller files sort first
 
 
@@ -64,6 +68,7 @@ class Contents:
         self._queue: list[bytes] = []  # a heap of those stamps
         self._thread: threading.Thread | None = None
         self._is_closed = False
+        self._waited_s = 0.0
         self._lock = threading.Lock()
 
     def save_with(self, save: Callable[[dict[bytes, bytes]], None]) -> None:
@@ -75,9 +80,17 @@ class Contents:
     def digest(self, file: File, stamp: bytes | None = None) -> bytes:
         stamp = stamp_of(file) if stamp is None else stamp
         if (digest := self.digests.get(stamp)) is None:
-            while (digest := _digest_so_far(file)) is None:
+            while (digest := self._wait_for_some(file)) is None:
                 pass
             self._note(file, stamp, digest)
+        return digest
+
+    def _wait_for_some(self, file: File) -> bytes | None:
+        began_s, earlier_s = time.monotonic(), self._waited_s
+        digest = _digest_so_far(file)
+        self._waited_s += time.monotonic() - began_s
+        if earlier_s < _SAY_WAITING_S <= self._waited_s:
+            log.warning("grainflow: the job waits while its checkpoint hashes files, such as %r", file.source)
         return digest
 
     def is_unchanged(self, file: File, stamp: bytes, earlier: bytes) -> bool:

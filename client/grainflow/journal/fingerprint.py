@@ -37,6 +37,7 @@ _GLOBAL_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _DEEPEST = 100_000  # far more than can be pickled, but an object may make new parts without end
 _SET = b"set"
+_COMMANDS = "grainflow_protocol.commands.command"  # which only a job that has one imports
 
 Opened = tuple[bytes, Iterable[Any]]  # a value's own bytes, and the values inside it
 _Known = dict[int, tuple[bytes | int, Any]]  # by id: a digest, or the depth of one under way; and the value itself
@@ -182,8 +183,10 @@ class Fingerprinter:
             own = vars(value) if self._is_copied(kind) else {}
             extra = {name: each for name, each in own.items() if not (name.startswith("_") and name.endswith("_"))}
             return b"enum", (kind, value._name_, value._value_, extra)
-        if callable(getattr(kind, "input_files", None)) and value is not self._function:
-            self.unknown.add("the inputs of a command that is not itself the job's function")
+        if kind.__module__ == _COMMANDS and kind.__name__ == "Command":
+            if value.definition.inputs and value is not self._function:
+                self.unknown.add("the inputs of a command that is not itself the job's function")
+            return b"command", value.definition._replace(folder="")  # so that a project may move
         if issubclass(kind, types.ModuleType):
             return self._open_module(value, None)
         if (kind is types.FunctionType or issubclass(kind, type)) and self._is_copied(value):

@@ -147,7 +147,10 @@ class KeyedCheckpoint(Checkpoint):
                 database.set_arguments(step, arguments)
             for span, names, (own, on_device) in zip(results.spans, outputs, keyed_results.split(parts), strict=True):
                 key, digest, files = self._items[span[0]]
-                basis = Basis(digest, [stamps[file] for file in files], list(map(os.fsencode, names)))
+                # A grain that wrote over its own input must not run again on what it wrote.
+                written = {os.path.normpath(f"{self._outputs.path}/{name}") for name in names}
+                versions = [stamp_of(file) if file.origin in written else stamps[file] for file in files]
+                basis = Basis(digest, versions, list(map(os.fsencode, names)))
                 database.put(key, step, basis, Record([span], on_device, list(own)))
 
         self._queued_bytes += size
