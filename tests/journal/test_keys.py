@@ -148,6 +148,7 @@ def test_another_call_is_refused(client):
     assert client.map(float, [-2, -1], mended=True, **KEYED) == [-2.0, 1]
 
 
+@pytest.mark.parametrize("either", ["embedded", pytest.param("far", marks=pytest.mark.slow)], indirect=True)
 def test_a_file_counts_by_its_name_and_content(either, log, folder, monkeypatch):
     monkeypatch.chdir(folder)
     write(dict.fromkeys(["same", "touched", "edited", "grown", "lost output", *ODD_NAMES], "one"), "in")
@@ -198,6 +199,7 @@ def test_a_resumed_run_reads_no_file_whose_stamp_is_the_same(client, log, monkey
     assert (read.__self__, log.take()) == ([], ["a", "b"])
 
 
+@pytest.mark.slow
 def test_a_huge_file_holds_up_neither_results_nor_the_end(client, log, monkeypatch):
     monkeypatch.setattr("grainflow.journal.checkpoint._LAST_DIGESTS_S", 0.1)
     write({"huge": ""}, "in")
