@@ -130,7 +130,7 @@ def test_every_flag_has_a_variable_and_help():
     assert gf.__version__ in CliRunner().invoke(main, ["--version"]).output
     for name, command in main.commands.items():
         text = CliRunner().invoke(main, [name, "-h"]).output
-        settings = [parameter for parameter in command.params if parameter.name != "job"]
+        settings = [parameter for parameter in command.params if parameter.name not in ("job", "words")]
         assert all(parameter.envvar.startswith("GRAINFLOW_") and parameter.envvar in text for parameter in settings)
 
 

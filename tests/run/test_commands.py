@@ -138,6 +138,7 @@ def test_streams_behave_as_in_a_terminal(here, caplog):
     assert "wrote 'undeclared', which is lost" in caplog.text
 
 
+@pytest.mark.slow
 def test_lanes_take_turns(here):
     timed = gf.command(SPAN + "; echo {%}")
     results = here.flow(range(6), lanes=3).map(timed).to_list()

@@ -253,6 +253,14 @@ def worker(
 
 
 class _Run(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Its variables have a prefix of their own, since a host may have set GRAINFLOW_LABEL for its workers.
+        for each in self.params:
+            if isinstance(each, click.Option) and each.envvar is None:
+                each.envvar = "GRAINFLOW_RUN_" + each.opts[0].removeprefix("--").replace("-", "_").upper()
+                each.show_envvar = True
+
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         try:
             rest = super().parse_args(context, args)
@@ -266,7 +274,6 @@ class _Run(click.Command):
         return rest
 
 
-# Few of its flags have variables, since a host may have set GRAINFLOW_LABEL or GRAINFLOW_NAME for its workers.
 @main.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.argument("words", nargs=-1, metavar="COMMAND [::: ITEM...] [:::: FILE...]")
 @click.option("--in", "inputs", multiple=True, metavar="PATH", help="A file or folder that it reads, such as {}.")
