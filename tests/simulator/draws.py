@@ -216,6 +216,8 @@ def _add_bad_hosts(draw, work, options, may_fail, names):
         work.may_meet_host_faults, options["tolerated"] = True, None
     else:  # a broken host may spoil one try, and a flaky one many, since it passes grains too
         is_flaky = any(rate in (0.5, 0.1) for rate in work.fails_on.values())
+        if is_flaky:  # twenty timeouts would keep the sound host from other jobs for longer than those wait for it
+            work.hangs.clear()
         # Once a grain has raised on a sound host too, nothing tells that from a broken one.
         spoiled = len(work.fails_on) * (1 + options.get("retries", 0))
         options["retries"] = options.get("retries", 0) + (20 if is_flaky else spoiled)

@@ -10,6 +10,7 @@ import socket
 import weakref
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from grainflow_protocol.files.outputs import checked_name
@@ -18,6 +19,7 @@ from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.spans import Span
 
 _DRAFTS = f".grainflow-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"  # and then a process id
+_SYNCS_AT_ONCE = 16
 
 
 class _Clash(Exception):
@@ -63,6 +65,7 @@ class OutputFolder:
         self._is_durable, self._first_try_wins = is_durable, first_try_wins
         self._drafts = self.path / f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}"
         self._troubles: dict[int, OSError] = {}  # by draft
+        self._synced: set[tuple[int, int] | None] = set()
         self._strays: list[Path] = []  # drafts of the commit under way, which are left if it fails
         self.is_used = False
         weakref.finalize(self, _remove_if_ours, self._drafts, os.getpid())
@@ -86,6 +89,7 @@ class OutputFolder:
     def deliver(self, request: Deliver, parts: Payload) -> list[Trouble | None]:
         for (draft, offset), data in zip(request.pieces, parts, strict=True):
             self._write(draft, offset, data)
+        self._synced = self._sync_together(request.commits) if self._is_durable else set()
         folders: set[Path] = set()
         troubles = [self._try_to_commit(commit, folders) for commit in request.commits]
         with contextlib.suppress(OSError):  # it stays while other drafts are in it
@@ -94,6 +98,21 @@ class OutputFolder:
             with contextlib.suppress(OSError):  # some file systems cannot sync a folder
                 _sync(folder)
         return troubles
+
+    def _sync_together(self, commits: list[Commit]) -> set[tuple[int, int] | None]:
+        """A file system joins syncs that overlap into one write. Returns the device and inode of each that worked."""
+
+        def sync(draft: int | bytes) -> tuple[int, int] | None:
+            with contextlib.suppress(OSError):  # its commit tries again, and reports this
+                _sync(path := self._drafts / str(draft) if isinstance(draft, int) else Path(os.fsdecode(draft)))
+                return (status := path.stat()).st_dev, status.st_ino
+            return None
+
+        drafts = [member.draft for commit in commits for member in commit.members if member.draft is not None]
+        if len(drafts) < 3:
+            return set()
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE, "grainflow-sync") as pool:
+            return set(pool.map(sync, drafts))
 
     def _open_drafts(self) -> Path:
         if not self._drafts.is_dir():
@@ -187,7 +206,7 @@ class OutputFolder:
             raise ValueError("It changed while it was sent")
         if member.is_executable:
             path.chmod(status.st_mode | (status.st_mode & 0o444) >> 2)
-        if self._is_durable:
+        if self._is_durable and (status.st_dev, status.st_ino) not in self._synced:
             _sync(path)
         return path
 

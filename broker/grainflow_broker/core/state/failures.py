@@ -100,9 +100,11 @@ class Failures:
                 self.doubted.add(start, stop)
                 if not is_explained:
                     loss = loss._replace(most_grains=max(batch.count // _NARROWING, 1))
-            if total >= _SERIOUS_LOSSES and batch.count <= self._group:
-                self._split(start)
             self._losses.assign(start, stop, loss)
+        if not is_explained and weight >= 1 and batch.count <= self._group:
+            self.group_lost(batch.first()[0], Cause.LOST)
+        elif total >= _SERIOUS_LOSSES and batch.count <= self._group:
+            self._split(batch.first()[0])
         return batch.count == 1 and total >= LOSSES
 
     def may_end_hosts(self, index: int) -> bool:
