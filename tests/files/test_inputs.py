@@ -6,6 +6,7 @@ import os
 import pathlib
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -249,3 +250,41 @@ def test_waiting_for_a_file_does_not_count_against_the_timeout(tcp, tmp_path):
     start_far_host(tcp, "w", address=tcp.relay(bytes_per_s=2 * MIB).address)
     write({"a": noise(4 * MIB)}, tmp_path)
     assert tcp.client().map(os.path.getsize, [gf.File(tmp_path / "a")], timeout=1) == [4 * MIB]
+
+
+@pytest.mark.slow
+def test_each_job_sees_a_broadcast_file_as_it_is_then(far, far_cluster):
+    shared = far.broadcast({"settings": gf.File("a")})
+    for text in "old", "new":
+        write({"a": text})
+        assert far.on_each_worker(lambda: shared.value["settings"].read_text()) == {"a": text, "b": text}
+    eventually(lambda: not [path for host in far_cluster.hosts for path in host.tmp.glob("*/scratch/*/*/a")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_item", [True, False])
+def test_threads_that_ask_at_once_all_get_a_path_that_lasts(far, is_item):
+    write({"a": noise(5 * MIB, is_item)})
+
+    def grain(item):
+        with ThreadPoolExecutor(4) as pool:
+            return list(map(os.path.getsize, list(pool.map(str, [item or captured] * 4))))
+
+    captured = gf.File("a")
+    assert far.map(grain, [captured if is_item else None]) == [[5 * MIB] * 4]
+
+
+@pytest.mark.slow
+def test_the_timeout_runs_again_after_threads_have_waited_for_files(tcp, tmp_path):
+    tcp.start_broker()
+    start_far_host(tcp, "w")
+    write({str(number): noise(MIB, number) for number in range(8)}, tmp_path / "in")
+
+    def grain(_):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(str, files))
+        time.sleep(10)
+
+    files = gf.files(tmp_path / "in")
+    with pytest.raises(gf.GrainTimeout):
+        tcp.client().map(grain, [0], timeout=0.5)

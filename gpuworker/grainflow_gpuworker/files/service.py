@@ -84,6 +84,15 @@ class FileService:
             self._prefetcher = self._prefetcher or Prefetcher(self._cache, self._fetcher.another())
             self._prefetcher.add(list(batch.wishes.values()))
 
+    def path_of(self, origin: str, name: str, copies: weakref.WeakKeyDictionary[LoadedJob, Copy]) -> str:
+        """`copies` are those that the `File` keeps."""
+        job = self._current_job()
+        if job is not None and job in copies:
+            return copies[job].path
+        copy, is_kept = self.local_copy(origin, name)
+        # Threads may fetch it at once. The first copy stays, since its path may be in use.
+        return (copies.setdefault(job, copy) if is_kept and job is not None else copy).path
+
     def local_copy(self, origin: str, name: str) -> tuple[Copy, bool]:
         """Also says whether the caller must keep it. Those of a function's items are kept until their slice ends."""
         if (job := self._current_job()) is None:
@@ -105,8 +114,7 @@ class FileService:
                 copy.path = downloads.copy(path, os.path.join(folder, name), listing)
         if slice is None or wish is None or job.is_staged:
             return copy, True
-        slice.copies[path, name] = copy
-        return copy, False
+        return slice.copies.setdefault((path, name), copy), False
 
     # Outputs
 

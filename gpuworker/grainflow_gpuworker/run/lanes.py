@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -59,6 +60,8 @@ class Runner:
         self.slice: Slice | None = None
         self._interruption: Interruption | None = None
         self._results_before = 0  # how many results the slice had when it was interrupted
+        self._pausing = threading.Lock()
+        self._pauses = self._left_ns = 0  # how many threads have stopped the grain's clock, and its time left then
         if is_lane:
             self._running.runner = self
             backend.serve_lane(self._running, lambda: workspaces.job)
@@ -196,13 +199,21 @@ class Runner:
 
     @contextlib.contextmanager
     def pausing_timeout(self) -> Iterator[None]:
-        """Stop the running grain's clock while it waits for a file."""
-        deadline_ns, began_ns = self.progress[DEADLINE_NS], time.monotonic_ns()
-        self.progress[DEADLINE_NS] = 0
+        """Stop the running grain's clock while it waits for a file. Several of its threads may wait at once."""
+        slice = self.slice
+        with self._pausing:
+            if deadline_ns := self.progress[DEADLINE_NS]:
+                self._left_ns, self.progress[DEADLINE_NS] = deadline_ns - time.monotonic_ns(), 0
+            self._pauses += 1
         try:
             yield
         finally:
-            self.progress[DEADLINE_NS] = deadline_ns and deadline_ns + time.monotonic_ns() - began_ns
+            with self._pausing:
+                self._pauses -= 1
+                if not self._pauses:
+                    if self._left_ns and self.slice is slice and not self.progress[DEADLINE_NS]:
+                        self.progress[DEADLINE_NS] = time.monotonic_ns() + self._left_ns
+                    self._left_ns = 0
 
     def finish(self, slice: Slice) -> None:
         """Wait for the work that another lane has queued for a slice, and pack its results."""

@@ -45,7 +45,7 @@ class File(payloads.Referenced, os.PathLike[str]):
         self.origin: str
         """Its absolute path on the client."""
         self._is_clients = False  # this is a worker's view of the client's file
-        self._copy: Any = None
+        self._copies: Any = None  # on a worker, by job: a broadcast value outlives a job, and the file may change
         if isinstance(path, File):
             self.__dict__ |= path.__dict__
             return
@@ -93,12 +93,7 @@ class File(payloads.Referenced, os.PathLike[str]):
     def __fspath__(self) -> str:
         if not self._is_clients:
             return self.origin
-        if self._copy is not None:
-            return str(self._copy.path)
-        copy, is_ours = current.worker_files().local_copy(self.origin, self.name)
-        if is_ours:
-            self._copy = copy
-        return str(copy.path)
+        return str(current.worker_files().path_of(self.origin, self.name, self._copies))
 
     def __str__(self) -> str:
         return self.source if not self._is_clients and not self.source.startswith("~") else self.__fspath__()
@@ -135,8 +130,10 @@ class File(payloads.Referenced, os.PathLike[str]):
 def load(source: str, origin: str) -> File:
     """The client's file: on a worker, that worker's view of it."""
     file = File.__new__(File)
-    file.source, file.origin, file._copy, file._is_clients = source, origin, None, current.is_worker()
-    if not file._is_clients:
+    file.source, file.origin, file._copies, file._is_clients = source, origin, None, current.is_worker()
+    if file._is_clients:
+        file._copies = weakref.WeakKeyDictionary()
+    else:
         file._offer = offer(origin)
     return file
 
