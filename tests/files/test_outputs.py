@@ -223,3 +223,21 @@ def test_a_full_disk_at_either_end_fails_that_grain_alone(small_disk, tcp, tmp_p
     _, error, _ = client.map(copy, files, errors="return", outputs=small_disk(tmp_path / "full"))
     assert "No space left on device: the client could not put the output '2'" in str(error)
     assert tree_of(tmp_path / "full") == {"1": "a", "3": "c"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kept", "words"), [(lambda path: path, "Call gf.output"), (str, "No such file")])
+def test_a_path_of_an_earlier_round_cannot_be_written_to(either, kept, words):
+    class Writer(gf.Grain):
+        def init(self):
+            self.path = kept(gf.output("a"))
+
+        def compute(self):
+            with open(self.path, "w") as file:
+                file.write(str(self.round))
+
+    with either.job(Writer, [0]) as job:
+        job.run()
+        with pytest.raises(FileNotFoundError, match=words):
+            job.run()
+    assert tree_of(".") == {"a": "0"}

@@ -8,6 +8,7 @@ import os
 import shutil
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 
 from grainflow_gpuworker.files import deliveries
@@ -40,7 +41,7 @@ class FileService:
         self._prefetcher: Prefetcher | None = None
         self._scratch: FolderLock | None = None
         self._top = ""
-        self._spare: list[str] = []
+        self._spare: defaultdict[str, list[str]] = defaultdict(list)  # empty folders, by prefix
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -48,24 +49,27 @@ class FileService:
         """An empty folder on the cache's disk. Whoever asks removes it, and otherwise it goes with the worker."""
         with self._lock:
             if self._scratch is None or not os.path.isdir(self._scratch.path):
-                self._scratch, self._spare = self._cache.new_scratch(), []
+                self._scratch, self._spare = self._cache.new_scratch(), defaultdict(list)
                 self._top = os.path.realpath(self._scratch.path)
-        path = os.path.join(self._top, f"{prefix}{os.getpid()}-{next(self._numbers)}")
-        try:
-            os.rename((self._spare if not forks.is_child else []).pop(), path)
-        except (IndexError, OSError):
-            os.mkdir(path)
+        with contextlib.suppress(IndexError):
+            if not forks.is_child:
+                return self._spare[prefix].pop()
+        os.mkdir(path := self._new_path(prefix))
         return path
 
-    def _recycle(self, folder: str) -> None:
-        """Emptying a folder and renaming it later costs a fraction of removing it and making another."""
+    def _new_path(self, prefix: str) -> str:
+        return os.path.join(self._top, f"{prefix}{os.getpid()}-{next(self._numbers)}")
+
+    def _recycle(self, folder: str, prefix: str = "") -> None:
+        """Emptying a folder costs a fraction of making another. It is renamed, so that a late write to it fails."""
         try:
             for name in os.listdir(folder):
                 os.unlink(os.path.join(folder, name))
+            os.rename(folder, spare := self._new_path(prefix))
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
         else:
-            self._spare.append(folder)
+            self._spare[prefix].append(spare)
 
     def _release(self, folder: str, pid: int, *, is_large: bool) -> None:
         if os.getpid() == pid:
@@ -137,4 +141,4 @@ class FileService:
         return deliveries.deliver(self._fetcher, job.handle, slice.batch.round.number, finished, is_local=is_local)
 
     def discard(self, outputs: Outputs) -> None:
-        self._recycle(outputs.folder)
+        self._recycle(outputs.folder, MARK)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from grainflow_protocol import current, payloads
 from grainflow_protocol.files.inputs import File, StrPath
 
 MARK = "grainflow-outputs-"  # begins the name of the folder on a worker that stands for the client's `outputs`
+_TOO_LATE = "This path is of an earlier grain or round, whose outputs have been sent. Call gf.output() again"
 
 if TYPE_CHECKING:
     _Path = Path
@@ -20,9 +22,17 @@ else:
 class _OutputPath(_Path, payloads.Referenced):
     """A path in a grain's own folder. It returns to the client as its name, which is what a plain loop gives."""
 
+    def _depth(self) -> int:
+        """How many of its parts are that folder's."""
+        return next((count for count, part in enumerate(self.parts, 1) if part.startswith(MARK)), 0)
+
+    def __fspath__(self) -> str:
+        if (depth := self._depth()) and not os.path.isdir(os.path.join(*self.parts[:depth])):
+            raise FileNotFoundError(errno.ENOENT, _TOO_LATE, "/".join(self.parts[depth:]))
+        return str(self)
+
     def __reduce_for_link__(self) -> Any:
-        top = next((at for at, part in enumerate(self.parts) if part.startswith(MARK)), -1)
-        return Path, self.parts[top + 1 :]
+        return Path, self.parts[self._depth() :]
 
 
 def checked_name(name: StrPath) -> str:
