@@ -5,13 +5,14 @@ import multiprocessing
 import os
 import pathlib
 import random
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import grainflow as gf
-from clusters import eventually, in_background
+from clusters import eventually, in_background, worker_processes
 from file_clusters import ODD_NAMES, start_far_host, write
 from logbook import Logbook
 
@@ -288,3 +289,22 @@ def test_the_timeout_runs_again_after_threads_have_waited_for_files(tcp, tmp_pat
     files = gf.files(tmp_path / "in")
     with pytest.raises(gf.GrainTimeout):
         tcp.client().map(grain, [0], timeout=0.5)
+
+
+@pytest.mark.slow
+def test_the_part_of_a_file_that_a_killed_worker_had_fetched_is_removed(tcp, tmp_path):
+    tcp.start_broker()
+    host, client = start_far_host(tcp, "w", address=tcp.relay(bytes_per_s=4 * MIB).address), tcp.client()
+    write({"large": noise(40 * MIB), "small": "s"}, tmp_path)
+
+    def drafts():
+        return list(host.tmp.glob("grainflow-cache-*/*.draft"))
+
+    with client.job(look, [gf.File(tmp_path / "large")]) as job:
+        job.start()
+        eventually(drafts)
+        host.send_signal(signal.SIGSTOP)  # or its next worker would begin the same file
+        worker_processes(host)[0].kill()
+    host.send_signal(signal.SIGCONT)
+    assert client.map(look, [gf.File(tmp_path / "small")]) == [("small", "small", b"s")]
+    assert not drafts()

@@ -47,6 +47,13 @@ def _remove_unless_held(path: str) -> bool:
     return True
 
 
+def _remove_draft_unless_held(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+            os.unlink(path)
+
+
 class FolderLock:
     """A lock on a folder, until it is closed or dropped."""
 
@@ -89,8 +96,11 @@ class Cache:
             self._root = self._made(self._path)
 
     def new_scratch(self) -> FolderLock:
-        """A folder for one worker's own use, which does not count against the limit. Those of dead workers go."""
+        """A folder for one worker's own use, which does not count against the limit. What dead workers left goes."""
         self._open()
+        for name in os.listdir(self._path):
+            if name.endswith(".draft"):
+                _remove_draft_unless_held(os.path.join(self._path, name))
         with contextlib.closing(self._made(top := os.path.join(self._path, "scratch"), fcntl.LOCK_EX)):
             for name in os.listdir(top):
                 _remove_unless_held(os.path.join(top, name))
