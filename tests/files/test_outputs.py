@@ -241,3 +241,10 @@ def test_a_path_of_an_earlier_round_cannot_be_written_to(either, kept, words):
         with pytest.raises(FileNotFoundError, match=words):
             job.run()
     assert tree_of(".") == {"a": "0"}
+
+
+def test_an_executor_s_later_call_writes_over_a_file(client, tmp_path):
+    with client.executor(outputs=tmp_path) as executor:
+        for text in "old", "new":
+            executor.submit(lambda text: gf.output("a").write_text(text), text).result()
+    assert tree_of(tmp_path) == {"a": "new"}

@@ -165,6 +165,11 @@ class Loader:
             with self._serving:
                 self.outputs.discard_drafts()
 
+    def release_outputs(self) -> None:
+        """Call it when every grain so far has ended."""
+        if "outputs" in self.__dict__:
+            self.outputs.claims.release()
+
     def _about_files(self, want: Want, payload: Payload) -> tuple[Asset, Payload]:
         from grainflow.shipping import inputs
         from grainflow_protocol.files import transfers

@@ -67,6 +67,7 @@ class CallQueue:
         self.versions = KeptVersions()
         self._settings = b""  # the script's, when it last submitted a call to an idle queue
         self.is_shut = False
+        self.was_idle = False  # when the script submitted a call that has not been sent yet
         self._session = session  # keeps an embedded cluster alive for as long as there are calls
         self._connection = session.connection
         self._options = options
@@ -93,7 +94,7 @@ class CallQueue:
     def put(self, call: Call) -> None:
         # Some settings belong to a thread, so they are read on the script's. A callback runs on this queue's own.
         if self._is_idle() and threading.current_thread() is not self._thread:
-            self._settings = script_settings.pack()
+            self._settings, self.was_idle = script_settings.pack(), True
         with self._lock:
             self.check_open()
             if self._thread is None:
@@ -302,6 +303,7 @@ class _Stream(StreamCall):
     def __init__(self, queue: CallQueue, submission: Submission) -> None:
         self.is_outdated = False
         self._has_new_settings = queue.has_new_settings
+        self._queue = queue
         self._has_items = queue.has_call_to_send
         self._versions = queue.versions
         assets = queue._connection.asset_store.for_job(queue.versions)
@@ -315,6 +317,9 @@ class _Stream(StreamCall):
     def _read(self, most: int) -> None:
         if self.is_outdated or not self._has_items():
             return
+        if self._queue.was_idle:  # as a new job would, which begins after a longer pause
+            self._queue.was_idle = False
+            self.loader.release_outputs()
         self.is_outdated = self._is_drained() and (
             self._has_new_settings(self.ledger.spec.settings) or self._has_old_files()
         )

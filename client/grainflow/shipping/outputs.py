@@ -41,6 +41,10 @@ class Claims:
                 what = f"the output {name!r}" if other == name else f"the outputs {other!r} and {name!r}"
                 raise _Clash(f"grains {owner[0]} and {span[0]} both claim {what}: give each its own name")
 
+    def release(self) -> None:
+        """Let later grains write over the names so far."""
+        self._owners, self._inside = {}, {}
+
     def add(self, span: Span, attempt: int, names: list[str]) -> None:
         self.attempts[span] = attempt, names
         for name in names:
