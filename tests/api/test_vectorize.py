@@ -139,3 +139,16 @@ def test_it_goes_on_from_a_checkpoint(client, tmp_path):
         options = {"errors": "return", "checkpoint": tmp_path / "journal", "mended": True}
         results = client.map(function, iter(range(1000)), vectorize=64, **options)
     assert results[699:702] == [-1, 700, 1]
+
+
+@pytest.mark.parametrize(("length", "retries"), [(1, 0), (10_000, 1)])
+def test_a_call_does_not_see_what_a_failed_one_did_to_its_items(client, length, retries):
+    def double(items):
+        arrays = [item.pop("pixels") for item in items]
+        for array in arrays:
+            array *= 2
+        return [12 // int(array[0]) for array in arrays]
+
+    items = [{"pixels": np.full(length, number)} for number in (1, 0, 2, 3)]
+    first, error, *rest = client.map(double, items, vectorize=4, errors="return", retries=retries)
+    assert ([first, *rest], type(error)) == ([6, 3, 2], ZeroDivisionError)

@@ -364,7 +364,11 @@ class Runner:
         first, items = self._nearby_items(slice)
 
         def call(part: Span) -> list[Any]:
+            nonlocal items
             start, count = part[0], part[1] - part[0]
+            if items is None:
+                items = self._nearby_items(slice)[1]
+                slice.inputs = items, args, kwargs
             self._set_deadline(job, count)
             self.progress[INDEX], self.progress[COUNT] = start, count
             try:
@@ -378,6 +382,8 @@ class Runner:
                         raise error
             except Exception as error:
                 forks.stop_child(error)
+                if slice.block is not None:  # the function may have changed the items, and will get them again
+                    items = slice.block[2].value = None
                 raise
             finally:
                 if slice.index in slice.outputs:
