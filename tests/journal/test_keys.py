@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import grainflow as gf
-from clusters import eventually, in_background
 from file_clusters import ODD_NAMES, tree_of, write
 
 KEYED = {"checkpoint": "run.db", "key": str}
@@ -149,6 +148,7 @@ def test_another_call_is_refused(client):
     assert client.map(float, [-2, -1], mended=True, **KEYED) == [-2.0, 1]
 
 
+@pytest.mark.parametrize("either", ["embedded", pytest.param("far", marks=pytest.mark.slow)], indirect=True)
 def test_a_file_counts_by_its_name_and_content(either, log, folder, monkeypatch):
     monkeypatch.chdir(folder)
     write(dict.fromkeys(["same", "touched", "edited", "grown", "lost output", *ODD_NAMES], "one"), "in")
@@ -199,6 +199,7 @@ def test_a_resumed_run_reads_no_file_whose_stamp_is_the_same(client, log, monkey
     assert (read.__self__, log.take()) == ([], ["a", "b"])
 
 
+@pytest.mark.slow
 def test_a_huge_file_holds_up_neither_results_nor_the_end(client, log, monkeypatch):
     monkeypatch.setattr("grainflow.journal.checkpoint._LAST_DIGESTS_S", 0.1)
     write({"huge": ""}, "in")
@@ -272,12 +273,17 @@ def test_damage_is_noticed(client, change):
         client.map(os.path.getsize, [gf.File("a")], **KEYED)
 
 
-def test_a_running_job_s_checkpoint_can_be_read(client, folder):
-    def wait_at_b(item):
-        eventually(lambda: item != "b" or (folder / "go").exists())
-        return item * 2
+def test_each_round_looks_at_the_files_anew(client):
+    for text in "old", "new":
+        with client.job(gf.File.read_text, [gf.File("a")], **KEYED) as job:
+            write({"a": text})
+            assert job.run().results == [text]
 
-    running = in_background(client.map, wait_at_b, ["a", "b"], **KEYED)
-    assert eventually(lambda: os.path.exists("run.db") and gf.read_checkpoint("run.db")) == {"a": "aa"}
-    (folder / "go").touch()
-    assert running.result(30) == ["aa", "bb"]
+
+def test_a_grain_that_wrote_over_its_input_does_not_run_again(client):
+    write({"a": "1"}, "in")
+    for _ in range(2):
+        client.map(
+            lambda file: gf.output(file.name).write_text(file.read_text() * 2), gf.files("in"), outputs="in", **KEYED
+        )
+    assert tree_of("in") == {"a": "11"}

@@ -43,7 +43,7 @@ def test_sources_of_items(run, words, expected):
         "\ufefflr;note\r\n0.1;a, b\r\n;\r\n2;é".encode(),
         "lr\tnote\r0.1\ta, b\r2\té\r".encode("utf-16"),
         'My trials, again\n\n,lr , note,\n,0.1, "a, b",\n,lr,note,\n,2,é,\n',
-        "sep=|\nlr|note\n0.1|a, b\n2|é\n",
+        "sep=|\nLR|Note\n0.1|a, b\n2|é\n",
     ],
 )
 def test_tables_as_people_save_them(run, table):
@@ -77,7 +77,7 @@ def test_its_own_errors_name_their_cause(run, words, table, message):
 
 
 def test_files_that_the_template_names_are_inputs(run):
-    write({"train.sh": "mkdir $2; echo $1 $WHO > $2/log", "trials.csv": "lr\n0.1\n0.01\n"})
+    write({"train.sh": "mkdir $2; echo $1 $WHO > $2/log", "trials.csv": "lr\n0.1\n0.01\n0.1\n"})
     done = run("--csv", "trials.csv", "--env", "WHO=me", "--out", "runs/{lr}", "sh train.sh {lr} runs/{lr}")
     assert (done.exit_code, tree_of("runs")) == (0, {"0.1/log": "0.1 me\n", "0.01/log": "0.01 me\n"})
 
