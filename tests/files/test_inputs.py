@@ -9,6 +9,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import grainflow as gf
@@ -308,3 +309,8 @@ def test_the_part_of_a_file_that_a_killed_worker_had_fetched_is_removed(tcp, tmp
     host.send_signal(signal.SIGCONT)
     assert client.map(look, [gf.File(tmp_path / "small")]) == [("small", "small", b"s")]
     assert not drafts()
+
+
+def test_numpy_can_map_it(client, tmp_path):
+    np.save(tmp_path / "a.npy", [7])
+    assert client.map(lambda file: np.load(file, mmap_mode="r")[0], gf.files(tmp_path)) == [7]

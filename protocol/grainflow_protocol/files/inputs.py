@@ -10,7 +10,7 @@ import functools
 import glob
 import os
 import weakref
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from grainflow_protocol import current, payloads
@@ -73,6 +73,10 @@ class File(payloads.Referenced, os.PathLike[str]):
     def suffix(self) -> str:
         """The extension of its name, with the dot."""
         return PurePath(self.name).suffix
+
+    def resolve(self, strict: bool = False) -> Path:
+        """The absolute path at which it can be read. NumPy's `memmap` expects this of whatever is a path."""
+        return Path(self).resolve(strict)
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         """Open it for reading. The options are those of the built-in `open`."""
