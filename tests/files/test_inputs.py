@@ -314,3 +314,15 @@ def test_the_part_of_a_file_that_a_killed_worker_had_fetched_is_removed(tcp, tmp
 def test_numpy_can_map_it(client, tmp_path):
     np.save(tmp_path / "a.npy", [7])
     assert client.map(lambda file: np.load(file, mmap_mode="r")[0], gf.files(tmp_path)) == [7]
+
+
+@pytest.mark.slow
+def test_a_grain_does_not_wait_behind_files_that_it_has_not_used(tcp, tmp_path):
+    tcp.start_broker()
+    patient = "from grainflow_gpuworker.files import prefetch; prefetch._PATIENCE_S, prefetch._MOST_AHEAD = 600, 1"
+    start_far_host(tcp, "w", **tcp.patched(patient + "; prefetch.Wish.is_wanted = True"))
+    write({f"{number:02}": str(number) for number in range(80)}, tmp_path / "in")
+    answer = in_background(
+        tcp.client().map, lambda files: [int(file.read_text()) for file in files[::-1]], [gf.files(tmp_path / "in")]
+    )
+    assert answer.result(30) == [list(range(80))[::-1]]

@@ -66,6 +66,8 @@ class Prefetcher:
             self._changed.notify()
             if not (wish.is_done.is_set() or wish.is_begun or self._queue):
                 return None
+            if not (wish.is_done.is_set() or wish.is_begun):
+                self._queue.appendleft(wish)  # those before it may be held back, and may never be used
         if not wish.is_done.wait(_PATIENCE_S):
             while wish.is_begun and not wish.is_done.wait(_PATIENCE_S):
                 pass
@@ -99,7 +101,9 @@ class Prefetcher:
         is_ahead = len(self._unused) >= _MOST_AHEAD or self._spare_bytes() < self._cache.limit_bytes // 4
         queue, step = self._queue, list[Wish]()
         while queue and len(step) < _AT_ONCE:
-            if queue[0].is_done.is_set() or not queue[0].is_wanted:
+            if queue[0].is_begun:  # it has jumped the queue, and this is its old place
+                queue.popleft()
+            elif queue[0].is_done.is_set() or not queue[0].is_wanted:
                 queue.popleft().is_done.set()
             elif (is_ahead and not step and not queue[0].is_used) or (step and queue[0].batch is not step[0].batch):
                 break
