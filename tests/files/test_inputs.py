@@ -326,3 +326,17 @@ def test_a_grain_does_not_wait_behind_files_that_it_has_not_used(tcp, tmp_path):
         tcp.client().map, lambda files: [int(file.read_text()) for file in files[::-1]], [gf.files(tmp_path / "in")]
     )
     assert answer.result(30) == [list(range(80))[::-1]]
+
+
+@pytest.mark.slow
+def test_a_large_file_crosses_a_slow_link_once_while_another_client_has_a_job(tcp, tmp_path):
+    tcp.start_broker(**tcp.patched("from grainflow_broker.core.control import assets; assets._SLOW_S = 2.5"))
+    start_far_host(tcp, "w", procs=2)
+    relay, other, book = tcp.relay(bytes_per_s=4 * MIB), tcp.client(), Logbook(tmp_path)
+    write({"a": noise(20 * MIB)}, tmp_path)
+    with other.job(book.hold, [0]) as job:
+        job.start()
+        eventually(book.holders)
+        answer = in_background(tcp.client(relay.address).map, os.path.getsize, [gf.File(tmp_path / "a")])
+        assert answer.result(40) == [20 * MIB]
+    assert len(relay.recorded) < 21 * MIB

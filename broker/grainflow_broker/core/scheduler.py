@@ -205,7 +205,7 @@ class Scheduler:
                 job.results.credit(message.size, message.wanted)
                 self.dispatcher.wake_job(job)
             case m.Asset():
-                self.assets.answer(job, message, payload)
+                self.assets.answer(job, message, payload, now_s)
                 self.dispatcher.wake_job(job)
             case m.Stop():
                 if job.round is None or job.round.spec.serial == message.serial:

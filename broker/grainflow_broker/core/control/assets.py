@@ -30,6 +30,7 @@ class AssetCache:
         self.cached_bytes = 0
         self._answers: OrderedDict[tuple[Job, str], tuple[Asset, Payload]] = OrderedDict()  # oldest first
         self._requests: dict[Job, dict[str, _Request]] = {}  # by the key that the client has been asked for
+        self._answered_s: dict[Job, float] = {}  # when its client last answered
 
     def want(self, asker: Peer, job: Job | None, want: Want, payload: Payload, now_s: float) -> None:
         if job is None:
@@ -52,15 +53,17 @@ class AssetCache:
                 continue
             for key, (asked_s, askers, _) in requests.items():
                 silent_s = now_s - max(asked_s, job.client.connection.heard_s)
-                if silent_s > _SILENT_S or now_s - asked_s > _SLOW_S:
+                # Requests queue up on a slow link. A transfer that was interrupted for that would begin anew for ever.
+                if silent_s > _SILENT_S or now_s - max(asked_s, self._answered_s.get(job, 0.0)) > _SLOW_S:
                     job.set_stalled(True)
                     for asker in [asker for asker in askers if features.HEALTH in asker.hello.features]:
                         asker.send(Asset(job.handle, key, is_stalled=True))
                         askers.remove(asker)
 
-    def answer(self, job: Job, asset: Asset, payload: Payload) -> None:
+    def answer(self, job: Job, asset: Asset, payload: Payload, now_s: float) -> None:
         if (request := self._requests.get(job, {}).pop(asset.key, None)) is None:
             return
+        self._answered_s[job] = now_s
         job.set_stalled(job.is_stalled and bool(self._requests[job]))
         answer = Asset(job.handle, asset.key, asset.digest, asset.refusal), payload
         for asker in request.askers:
@@ -80,8 +83,9 @@ class AssetCache:
         if job not in self._requests:
             return
         for key in list(self._requests[job]):
-            self.answer(job, Asset(job.id, key, refusal=_ENDED), ())
+            self.answer(job, Asset(job.id, key, refusal=_ENDED), (), 0.0)
         del self._requests[job]
+        self._answered_s.pop(job, None)
         for entry in [entry for entry in self._answers if entry[0] is job]:
             self._evict(entry)
 
