@@ -33,7 +33,7 @@ PEERS_CODE = re.compile(r"# With \S+ \(not run by the tests\)\n")
 CANNOT_RUN = re.compile(
     r"""\b(docker|kubectl|sbatch|srun|ssh|sudo)\b  # needs a service or a privilege
       | \b(uv|pip|apt-get)\b                       # installs, and then runs what test_install.py or a benchmark does
-      | \bhead\b | 0\.0\.0\.0                      # is for other hosts
+      | \b(head|box1)\b | 0\.0\.0\.0               # is for other hosts
       | \bgrainflow\ (broker|worker|top)\b         # goes on until it is stopped
     """,
     re.VERBOSE,
@@ -96,6 +96,7 @@ def agrees(printed, shown, numbers_vary=False):
 
 def simple_commands(script):
     for line in script.replace("\\\n", " ").splitlines():
+        line = re.sub(r"^export \$\((.*?)\)", r"\1", line)
         yield from re.split(r" (?:&&|\|\||\||;|&)(?: |$)", " ".join(shlex.split(line, comments=True)))
 
 

@@ -109,6 +109,9 @@ def test_a_job_outlives_its_ssh_processes_and_the_host_of_its_broker(lab):
 
 
 def test_a_cluster_stays_by_any_way_between_its_hosts_until_it_is_brought_down(lab):
+    (lab.home("laptop") / "detached").mkdir()
+    source = "import sys, grainflow\nprint(grainflow.Client().map(int, sys.argv[1:]))"
+    (lab.home("laptop") / "detached" / "script.py").write_text(source)
     lab.let_in("walled", "open")
     lab.let_in("open", "jump")
     up = lab.grainflow("up", *HOSTS)
@@ -117,14 +120,18 @@ def test_a_cluster_stays_by_any_way_between_its_hosts_until_it_is_brought_down(l
         assert "walled: ready (through ssh to the broker's host)" in up.stderr
         assert "inner is left out: it cannot reach port" in up.stderr and "neither can log in" in up.stderr
         lab.let_in("open", "inner", "jump")
-        again = lab.grainflow("up", "open", "walled", "inner").stderr
+        again = lab.grainflow("up", *HOSTS, "jump").stderr
+        assert "jump: ready (direct)" in again
         assert "walled: already up" in again and "inner: ready (through ssh from the broker's host)" in again
-        eventually(lambda: not lab.processes("laptop"))
+        assert lab.grainflow("down", "jump").returncode == 0
+        eventually(lambda: not running(lab, ["laptop", "jump"]))
 
         job = HeldJob(lab, *HOSTS, cluster="'ssh://open'")
         kill(lab.named("open", "broker", "--bind"))
         kill(lab.named("laptop", "ssh"))
         assert job.finish()
+        run = lab.grainflow("submit", "--address=ssh://open", "detached/script.py", "50").stdout.strip()
+        assert lab.grainflow("logs", "-f", run, GRAINFLOW_ADDRESS="ssh://open").stdout.endswith("[50]\n")
         assert "works for ssh://open" in lab.grainflow("status", "ssh://walled").stderr
     finally:
         down = lab.grainflow("down", GRAINFLOW_ADDRESS="ssh://open")
@@ -135,6 +142,7 @@ def test_a_cluster_stays_by_any_way_between_its_hosts_until_it_is_brought_down(l
 def test_a_worker_and_a_client_tunnel_to_a_broker_whose_port_is_closed(lab):
     assert lab.grainflow("up", "walled").returncode == 0
     try:
+        assert "start them for each client: walled" in lab.grainflow("status", "ssh://walled").stdout
         with lab.start("-m", "grainflow", "worker", "--procs=1", "--name=lent", "ssh://walled") as worker:
             eventually(lambda: "lent" in lab.grainflow("status", "ssh://walled").stdout)
             done = lab.grainflow("run", "--address=ssh://walled", "-k", "echo", "{}", ":::", "a", "b")

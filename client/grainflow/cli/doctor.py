@@ -103,7 +103,8 @@ def _check_cluster(address: str | None, insecure: bool) -> Iterator[Finding]:
             yield Finding("FAIL", "login", str(error))
         else:
             yield Finding("ok", "login", f"the broker answers at {address}")
-            yield from _check_workers(address, workers)
+            if workers:  # hosts that ssh started have none while no client is there
+                yield from _check_workers(address, workers)
         return
     if address.startswith("ipc://"):
         token = Finding("skip", "token", "an ipc:// address needs none")

@@ -94,7 +94,10 @@ def overview(status: Status, address: str, width: int, height: int | None = None
         worker_rows = max((rows - job_rows) // tables, 1)
 
     parts: list[RenderableType] = []
-    if not workers:
+    if not workers and status.hosts:
+        names = ", ".join(sorted(plain_text(host.name) for host in status.hosts))
+        parts.append(Text(f"No workers now. These hosts start them for each client: {names}"))
+    elif not workers:
         parts.append(Text(f"No workers. Start one with: grainflow worker {address}"))
     else:
         parts.append(_table(columns + _GPU * (has_gpus and not is_split), workers[:worker_rows], width))

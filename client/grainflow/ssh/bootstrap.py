@@ -11,6 +11,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import sys
 import threading
 
@@ -105,7 +106,7 @@ def base(request: "dict[str, Any]") -> str:
         if not (os.path.exists(done) and os.path.exists(python)):
             say(step="install")
             remove_old_bases()
-            build(folder, request, receive(int(sys.stdin.buffer.readline())))
+            build(folder, request, receive())
         held = os.open(done, os.O_RDWR | os.O_CREAT)
         os.utime(done)
         fcntl.flock(held, fcntl.LOCK_SH)
@@ -114,8 +115,11 @@ def base(request: "dict[str, Any]") -> str:
     return python
 
 
-def receive(size: int) -> bytes:
+def receive() -> bytes:
+    signal.alarm(PATIENCE_S)  # ends this process, so that a frozen client cannot keep the lock
+    size = int(sys.stdin.buffer.readline() or 1)
     data = sys.stdin.buffer.read(size)
+    signal.alarm(0)
     if len(data) < size:
         raise Failure("the connection ended")
     return data
@@ -173,7 +177,8 @@ def uv(*arguments: str) -> str:
     import subprocess
 
     environments = os.path.expanduser(os.environ.get("GRAINFLOW_ENV_DIR") or os.path.join(home(), "envs"))
-    cache = os.path.join(environments, "uv")  # shared with those, so that NumPy is fetched once
+    # The cache is that of the environments, so NumPy is fetched once.
+    cache = os.environ.get("UV_CACHE_DIR") or os.path.join(environments, "uv")
     command = ["uv", "--color=never", "--cache-dir", cache, *arguments]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, cwd=home())

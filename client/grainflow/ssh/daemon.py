@@ -51,7 +51,7 @@ class _Part:
         self._on_ready()
 
     def on_all_failed(self, cause: str) -> None:
-        cause = cause.rpartition("\n")[2].partition(": ")[2]  # there is only one host, whose name comes first
+        cause = cause.partition(": ")[2]  # there is only one host, whose name comes first
         self.report(cause if cause.startswith("its worker") else staying.UNREACHABLE + cause)
 
     async def start(self, role: str, plan: Message) -> None:

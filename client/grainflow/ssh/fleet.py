@@ -31,6 +31,10 @@ def flags_for(name: str, flags: list[str]) -> list[str]:
     return [f"--name={settings.parse_ssh_host(name).name}", *flags]
 
 
+def listed(causes: dict[str, str]) -> str:
+    return " ".join(f"{name}: {cause.rstrip('.')}." for name, cause in causes.items())
+
+
 class _Host:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -145,7 +149,7 @@ class Fleet:
         host.backoff.fails()
         least = _FAILURES_TO_GIVE_UP if self._has_worked else 1
         if all(each.cause and each.backoff.failures >= least for each in self._hosts):
-            causes = "".join(f"\n  {each.name}: {each.cause}" for each in self._hosts)
-            self._listener.on_all_failed(f"no host could be {'kept' if self._has_worked else 'started'}:{causes}")
+            causes = listed({each.name: each.cause for each in self._hosts})
+            self._listener.on_all_failed(f"no host could be {'kept' if self._has_worked else 'started'}. {causes}")
         elif is_news:
             self._listener.warn(f"{host.name} is left out, and will be tried again: {cause}")

@@ -112,6 +112,7 @@ async def login(
             ) from None
         assert process.stdin is not None and process.stdout is not None and process.stderr is not None
         greeting = spawn(_reaches(process.stdout, marker))
+        bundle.digest()  # while ssh logs in
         await asyncio.wait([greeting], timeout=_TURN_S)
     last_words: collections.deque[str] = collections.deque(maxlen=6)
     listening = spawn(_keep_lines(process.stderr, last_words))
@@ -175,7 +176,9 @@ async def _bootstrap(
     request = request | {"digest": bundle.digest(), "requirements": bundle.requirements(), "minor": minor}
     send(Path(__file__).with_name("bootstrap.py").read_bytes() + f"\nmain({request!a})".encode())
     async for line in reader:
-        report = json.loads(line)
+        if (at := line.find(b'{"step"')) < 0:  # a start-up file may have left something that prints
+            continue
+        report = json.loads(line[at:])
         if report["step"] == "agent":
             return
         if report["step"] == "failed":

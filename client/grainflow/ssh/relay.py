@@ -76,6 +76,12 @@ async def _main(plan: Message) -> None:
         os.read(0, 1)
         loop.call_soon_threadsafe(stop.set)
 
+    def on_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        loop.default_exception_handler(context)
+        if "future" in context:  # a task has died, and the client would wait for it in silence
+            stop.set()
+
+    loop.set_exception_handler(on_fault)
     threading.Thread(target=wait_for_the_end_of_input, daemon=True).start()
     await _Relay(plan).keeper.start()
     # A fork of the client may keep the pipe open after the client itself has died.

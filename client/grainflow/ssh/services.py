@@ -63,7 +63,7 @@ async def run_worker(address: str, token: str, flags: list[str], report: Report)
 async def _keep_running(arguments: list[str], variables: dict[str, str], sign_of_life: str, report: Report) -> None:
     prctl, backoff = ctypes.CDLL(None).prctl, Backoff()
     environment = os.environ | variables | {"GRAINFLOW_INSECURE": "0"}
-    for name in ("GRAINFLOW_HOSTS", "GRAINFLOW_HOSTS_FILE"):
+    for name in ("GRAINFLOW_HOSTS", "GRAINFLOW_HOSTS_FILE", "GRAINFLOW_BASE_LOCK"):
         environment.pop(name, None)
     while True:
         process = await asyncio.create_subprocess_exec(

@@ -20,7 +20,6 @@ from grainflow.ssh import bootstrap, services
 from grainflow.ssh.channel import LOOPBACK, Message
 from grainflow_protocol import settings
 from grainflow_protocol.errors import GrainflowError
-from grainflow_protocol.wire import keys
 
 BROKER = "broker"
 READY, UNREACHABLE = "ready", "unreachable: "  # what a part prints, unless it is another cause
@@ -57,6 +56,8 @@ def _pid_of(role: str) -> int | None:
 
 async def start(role: str, plan: Message) -> Message:
     """Start a part unless it already runs, and return its plan once it works, or else why it does not."""
+    from grainflow_protocol.wire import keys  # it loads ZeroMQ, which would slow every login
+
     os.makedirs(bootstrap.staying_folder(), 0o700, exist_ok=True)
     earlier = _plan_of(role)
     if role == BROKER:  # after a reboot the same port and token let the other hosts back in
@@ -115,6 +116,8 @@ async def running_broker() -> Message:
         (await asyncio.open_connection(LOOPBACK, settings.DEFAULT_PORT))[1].close()
     except OSError:
         raise GrainflowError("no cluster is up there. Start one with `grainflow up`") from None
+    from grainflow_protocol.wire import keys
+
     return {"port": settings.DEFAULT_PORT, "addresses": services.own_addresses(), "token": keys.find_token()}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from grainflow.ssh.channel import Message
 from grainflow.ssh.cluster import say
-from grainflow.ssh.fleet import flags_for
+from grainflow.ssh.fleet import flags_for, listed
 from grainflow.ssh.login import Agent, HostFailure, Unreachable, login
 from grainflow_protocol import settings
 from grainflow_protocol.errors import GrainflowError
@@ -71,7 +71,7 @@ async def _up(hosts: list[str], flags: list[str]) -> str:
 
 
 def _none_started(causes: dict[str, str]) -> GrainflowError:
-    return GrainflowError("no host could be started:" + "".join(f"\n  {name}: {why}" for name, why in causes.items()))
+    return GrainflowError(f"no host could be started. {listed(causes)}")
 
 
 async def _add(name: str, agent: Agent, head: _Head, flags: list[str]) -> str:
@@ -138,5 +138,4 @@ async def _down(hosts: list[str]) -> None:
 
     await asyncio.gather(*(stop(name, is_named=True) for name in hosts))
     if causes:
-        listed = "".join(f"\n  {name}: {cause}" for name, cause in causes.items())
-        raise GrainflowError(f"these may still be running. Later, run `grainflow down {' '.join(causes)}`{listed}")
+        raise GrainflowError(f"{listed(causes)} What runs there may go on until `grainflow down {' '.join(causes)}`")
