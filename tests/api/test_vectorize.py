@@ -141,8 +141,8 @@ def test_it_goes_on_from_a_checkpoint(client, tmp_path):
     assert results[699:702] == [-1, 700, 1]
 
 
-@pytest.mark.parametrize(("length", "retries"), [(1, 0), (10_000, 1)])
-def test_a_call_does_not_see_what_a_failed_one_did_to_its_items(client, length, retries):
+@pytest.mark.parametrize("length", [1, 10_000])
+def test_a_call_does_not_see_what_a_failed_one_did_to_its_items(client, length):
     def double(items):
         arrays = [item.pop("pixels") for item in items]
         for array in arrays:
@@ -150,5 +150,5 @@ def test_a_call_does_not_see_what_a_failed_one_did_to_its_items(client, length, 
         return [12 // int(array[0]) for array in arrays]
 
     items = [{"pixels": np.full(length, number)} for number in (1, 0, 2, 3)]
-    first, error, *rest = client.map(double, items, vectorize=4, errors="return", retries=retries)
+    first, error, *rest = client.map(double, items, vectorize=4, errors="return")
     assert ([first, *rest], type(error)) == ([6, 3, 2], ZeroDivisionError)

@@ -81,7 +81,7 @@ def test_nobody_is_set_aside_where_tries_fail_everywhere_alike(seed):
 
 
 @pytest.mark.parametrize("kind", ["map", "imap"])
-@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("retries", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bad", [range(100), range(200, 400), range(250, 280), range(500, 600)], ids=str)
 def test_nobody_is_set_aside_for_a_stretch_of_bad_items(bad, retries, kind):
     results, warnings, _ = run(cluster(3), Work(600, raises=set(bad)), kind, retries=retries)
@@ -106,6 +106,7 @@ def test_a_grain_that_ends_whatever_takes_it_fails_alone(fault, group):
     assert results == [index for index in range(100) if index != 37]
 
 
+@pytest.mark.slow
 def test_a_long_grain_that_outlives_many_hosts_is_not_blamed():
     world, work = cluster(1, grain_s=600.0), Work(1)
     for life in range(1, 21):

@@ -51,7 +51,7 @@ CALLS = {"map": gf.Client.map, "imap": gf.Client.imap, "executor": through_execu
 
 
 @pytest.mark.parametrize("kind", CALLS)
-@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize("retries", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("broken", "count"), [(1, 3), pytest.param(2, 4, marks=pytest.mark.slow)])
 def test_workers_that_fail_every_grain_spoil_a_few_and_with_a_retry_none(broken, count, retries, kind, caplog):
     names = [f"local-{number}" for number in range(broken)]

@@ -67,7 +67,7 @@ def test_tables_as_people_save_them(run, table):
         ("x ::: a --dry-run", "", "--dry-run goes before the command"),
         ("--retries no x ::: a", "", "--retries"),
         ("--out {/} x ::: a/x b/x", "", "commands 1 and 2 would both write 'x'"),
-        ("--env NOT_SET_AT_ALL x ::: a", "", "is not set"),
+        ("--variable NOT_SET_AT_ALL x ::: a", "", "is not set"),
     ],
 )
 def test_its_own_errors_name_their_cause(run, words, table, message):
@@ -78,7 +78,7 @@ def test_its_own_errors_name_their_cause(run, words, table, message):
 
 def test_files_that_the_template_names_are_inputs(run):
     write({"train.sh": "mkdir $2; echo $1 $WHO > $2/log", "trials.csv": "lr\n0.1\n0.01\n0.1\n"})
-    done = run("--csv", "trials.csv", "--env", "WHO=me", "--out", "runs/{lr}", "sh train.sh {lr} runs/{lr}")
+    done = run("--csv", "trials.csv", "--variable", "WHO=me", "--out", "runs/{lr}", "sh train.sh {lr} runs/{lr}")
     assert (done.exit_code, tree_of("runs")) == (0, {"0.1/log": "0.1 me\n", "0.01/log": "0.01 me\n"})
 
 

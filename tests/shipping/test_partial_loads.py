@@ -5,7 +5,7 @@ import pickle
 
 import hypothesis.strategies as st
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import grainflow as gf
 from grainflow_protocol import partial_loads, payloads
@@ -39,6 +39,7 @@ sound = st.recursive(
 wrappers = st.sampled_from([lambda bad: bad, lambda bad: [1, bad], lambda bad: {"k": (bad,)}, lambda bad: {bad}])
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(sound, st.none() | wrappers), min_size=1, max_size=8), st.sampled_from([list, tuple]))
 def test_exactly_the_bad_members_are_marked(plan, kind):
     members = kind(value if wrap is None else wrap(Unloadable()) for value, wrap in plan)

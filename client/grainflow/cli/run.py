@@ -38,7 +38,8 @@ class Flags(NamedTuple):
     null: bool
     inputs: Sequence[str]
     returned: Sequence[str]
-    env: Sequence[str]
+    env: str | None
+    variables: Sequence[str]
     dry_run: bool
     keep_order: bool
     tag: bool
@@ -159,9 +160,9 @@ def _connected(flags: Flags) -> Iterator[Client]:
     if (flags.address or flags.hosts) and flags.jobs is not None:
         raise ValueError("--jobs is for a run with no cluster. A cluster runs a command on each of its devices")
     variables: dict[str, Any] = {}
-    for name, has_value, value in (each.partition("=") for each in flags.env):
+    for name, has_value, value in (each.partition("=") for each in flags.variables):
         if not has_value and name not in os.environ:
-            raise ValueError(f"--env names {name}, which is not set")
+            raise ValueError(f"--variable names {name}, which is not set")
         variables[name] = value if has_value else os.environ[name]
     with contextlib.ExitStack() as stack:
         cluster: str | LocalCluster | SSHCluster
@@ -169,7 +170,7 @@ def _connected(flags: Flags) -> Iterator[Client]:
             cluster = stack.enter_context(SSHCluster(flags.hosts, device=flags.device))
         else:
             cluster = flags.address or stack.enter_context(LocalCluster(flags.jobs, device=flags.device))
-        yield stack.enter_context(Client(cluster, insecure=flags.insecure, variables=variables))
+        yield stack.enter_context(Client(cluster, insecure=flags.insecure, variables=variables, env=flags.env))
 
 
 def _run(command: Command, items: list[Values], flags: Flags, options: dict[str, Any]) -> int:
@@ -177,7 +178,7 @@ def _run(command: Command, items: list[Values], flags: Flags, options: dict[str,
         print("grainflow: there are no items, so nothing was run", file=sys.stderr)
         return 0
     if options["checkpoint"] is not None:
-        options |= {"key": _key(command, items, flags.env), "mended": True}  # the keys tell commands apart
+        options |= {"key": _key(command, items, flags.variables), "mended": True}  # the keys tell commands apart
     report = Report(command, items, is_tagged=flags.tag)
     with contextlib.closing(report), _connected(flags) as client:
         call: Any = client.imap if flags.keep_order else client.as_completed

@@ -140,7 +140,8 @@ class CallQueue:
             try:
                 self._run_job()
             except BaseException as error:
-                self._fail_all(error)
+                # Closing the client may break off any step, and each has its own error for that.
+                self._fail_all(Cancelled("the client was closed") if self._connection.is_closed else error)
             self._rest()
 
     def _run_job(self) -> None:

@@ -441,7 +441,7 @@ class Runner:
         return slice.block[0], slice.block[2].get(lambda parts: self._load_items(job, parts))
 
     def _load_items(self, job: LoadedJob, parts: Payload) -> Any:
-        if job.spec.retries:  # they are loaded from a copy, so that a retry does not see what the last try wrote
+        if job.spec.retries or job.spec.group:  # from a copy, so that another try does not see what the last wrote
             parts = [bytes(part) for part in parts]
         try:
             return self._load(parts)
