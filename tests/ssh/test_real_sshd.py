@@ -120,7 +120,8 @@ def test_a_cluster_stays_by_any_way_between_its_hosts_until_it_is_brought_down(l
         assert "walled: ready (through ssh to the broker's host)" in up.stderr
         assert "inner is left out: it cannot reach port" in up.stderr and "neither can log in" in up.stderr
         lab.let_in("open", "inner", "jump")
-        again = lab.grainflow("up", *HOSTS, "jump").stderr
+        assert "it is in the cluster ssh://open" in lab.grainflow("up", "walled").stderr
+        again = lab.grainflow("up", "walled", "open", "inner", "jump").stderr
         assert "jump: ready (direct)" in again
         assert "walled: already up" in again and "inner: ready (through ssh from the broker's host)" in again
         assert lab.grainflow("down", "jump").returncode == 0

@@ -63,10 +63,11 @@ async def start(role: str, plan: Message) -> Message:
     if role == BROKER:  # after a reboot the same port and token let the other hosts back in
         fresh = {"port": services.free_port(), "token": keys.new_token(), "hosts": []}
         plan = fresh | earlier | plan | {"addresses": services.own_addresses()}
+    for other in map(_plan_of, filter(_pid_of, _roles())):
+        if other["cluster"] != plan["cluster"] and other["token"] != plan["token"]:
+            raise GrainflowError(f"it is in the cluster {other['cluster']}. Run `grainflow down` on that, or on it")
     if _pid_of(role) is not None:
-        if earlier["token"] != plan["token"]:
-            raise GrainflowError(f"it is in the cluster {earlier['cluster']}. Run `grainflow down` on that, or on it")
-        if earlier.get("flags") == plan.get("flags"):
+        if (earlier["token"], earlier.get("flags")) == (plan["token"], plan.get("flags")):
             return earlier | {"was_up": True, "running": [each for each in _roles() if _pid_of(each)]}
         await _stop(role)
     plan["python"] = sys.executable

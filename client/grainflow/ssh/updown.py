@@ -57,7 +57,8 @@ async def _up(hosts: list[str], flags: list[str]) -> str:
             except HostFailure as error:
                 causes[name] = str(error)
 
-        await asyncio.gather(*(add(name) for name in hosts if name not in causes))
+        causes.clear()  # a host that cannot run a broker may already work for this one
+        await asyncio.gather(*map(add, hosts))
         if len(causes) == len(hosts):
             if not head.broker.get("was_up"):
                 await head.agent.ask("down")
