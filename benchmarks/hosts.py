@@ -21,6 +21,7 @@ from clusters import eventually
 from ssh_hosts import ONLY_SSH, HeldJob, Lab, kill, why_not
 
 GRACE_S = 5
+WHEN = "the first time", "after that"
 FIRST_RESULT = """
     import json, os, time
     import grainflow as gf
@@ -81,13 +82,13 @@ def start_times(lab, hosts):
 
 def start():
     with bare_hosts(10, ["scipy", "pillow"]) as (lab, hosts):
-        two, eight = start_times(lab, hosts[:2]), start_times(lab, hosts[2:])
-    for when, (first_s, all_s), target_s in zip(("the first time", "after that"), two, (30, 3), strict=True):
-        figure = f"{first_s:.1f} s, and {all_s:.1f} s for both"
-        report(f"Two bare hosts to a first result, {when}", figure, f"under {target_s} s", first_s < target_s)
-    for when, few, many in zip(("the first time", "after that"), two, eight, strict=True):
-        figure = f"{many[0]:.1f} s, {many[0] / few[0]:.1f} times two, on {os.cpu_count()} cores in all"
-        report(f"Eight hosts, {when}", figure, "under twice, where cores allow", many[0] < 2 * few[0])
+        two = start_times(lab, hosts[:2])
+        for when, (first_s, all_s), target_s in zip(WHEN, two, (30, 3), strict=True):
+            figure = f"{first_s:.1f} s, and {all_s:.1f} s for both"
+            report(f"Two bare hosts to a first result, {when}", figure, f"under {target_s} s", first_s < target_s)
+        for when, few, many in zip(WHEN, two, start_times(lab, hosts[2:]), strict=True):
+            figure = f"{many[0]:.1f} s, {many[0] / few[0]:.1f} times two, on {os.cpu_count()} cores in all"
+            report(f"Eight hosts, {when}", figure, "under twice, where cores allow", many[0] < 2 * few[0])
 
 
 def seconds_until_empty(lab, hosts):
