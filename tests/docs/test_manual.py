@@ -107,7 +107,8 @@ def parse_grainflow(command):
     name, *arguments = command[launcher.end() :].split()
     if name not in main.commands:
         raise click.UsageError(f"grainflow has no command {name}")
-    main.commands[name].make_context(name, arguments)
+    # A command keeps the help option of its first context, which must therefore be as in real use.
+    main.commands[name].make_context(name, arguments, click.Context(main, **main.context_settings))
     return name
 
 
