@@ -130,7 +130,9 @@ def test_every_flag_has_a_variable_and_help():
     assert gf.__version__ in CliRunner().invoke(main, ["--version"]).output
     for name, command in main.commands.items():
         text = CliRunner().invoke(main, [name, "-h"]).output
-        settings = [parameter for parameter in command.params if parameter.name not in ("job", "words")]
+        settings = [each for each in command.params if each.param_type_name == "option" or each.name == "address"]
+        if name in ("up", "down"):  # which hosts to start or stop is always typed
+            settings = [each for each in settings if each.name != "hosts_file"]
         assert all(parameter.envvar.startswith("GRAINFLOW_") and parameter.envvar in text for parameter in settings)
 
 

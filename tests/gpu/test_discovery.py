@@ -92,6 +92,8 @@ def test_each_gpu_gets_a_slot_without_starting_cuda(discover):
             "gang_listen": "auto",
             "gang_advertise": None,
             "index": index,
+            "env_name": "",
+            "python": "",
         }
         for index, card in enumerate([SMALL, BIG])
     ]
