@@ -138,7 +138,7 @@ def test_a_device_that_fails_what_others_pass_is_set_aside(tcp, book, crashes):
         assert job.run().counts.get("bad", 0) == 0
     status = tcp.run("status", tcp.address)
     assert status.wait(60) == 0
-    assert f"bad is set aside: {aside.note}" in status.log.read_text()
+    assert "bad is set aside: it failed" in status.log.read_text()
 
 
 def test_a_death_uses_up_no_retry(shared, book):

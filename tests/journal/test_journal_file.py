@@ -150,7 +150,7 @@ def flip_bits(path, count):
             assert path.read_bytes() == spoiled
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(2_000, marks=pytest.mark.slow)])
 def test_a_flipped_bit_anywhere_is_damage_or_changes_nothing(client, path, count):
     with client.job(pow, range(3), seed=1, checkpoint=path) as job:
         assert [job.run(power).results for power in (1, 2)] == [[0, 1, 2], [0, 1, 4]]

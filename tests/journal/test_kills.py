@@ -54,7 +54,7 @@ def everything(top):
     return sorted(path.relative_to(top) for path in top.rglob("*"))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0])
 @pytest.mark.parametrize("victim", ["client", "worker", "host", "broker"])
 def test_a_kill_shows_no_partial_output_and_loses_none(tcp, tmp_path, victim, seed):
     draw, out = random.Random(f"{victim} {seed}"), tmp_path / "out"

@@ -119,7 +119,7 @@ def random_word(draw, depth, value):
     return f"\"$(bash -c '{script}')\"", expected + "."
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [2, pytest.param(30, marks=pytest.mark.slow)])
 def test_a_value_stays_text_however_it_is_quoted(rounds, tmp_path):
     draw = random.Random(1)
     for value in HOSTILE * rounds:

@@ -53,7 +53,7 @@ class Lane:
             return
         if work.stride == 1:
             work.runs[self._round.number, index] += not self._round.collect
-            if index not in job.grains:
+            if index not in job.grains and index not in job.unbuilt:
                 is_bare = job.spec.indexed or self._round.base
                 assert self._has_items and items[0] == (index if is_bare else work.item(index))
             assert work.runs[self._round.number, index] <= _MOST_RUNS, f"grain {index} runs without bound"
@@ -65,6 +65,8 @@ class Lane:
         elif (
             work.fails_on and not self._round.collect and worker.world.random.random() < work.fails_on.get(host.name, 0)
         ):
+            if job.is_staged and index not in job.grains:
+                job.unbuilt.add(index)  # a real lane keeps the item of a grain whose `init` has failed
             worker.after(_CRASH_S, self._raise, HostFault(host.name))
         elif not work.hangs.isdisjoint(called):
             worker.after(job.spec.timeout_s, host.kill_worker, "was stopped", None, True)
@@ -84,6 +86,7 @@ class Lane:
 
     def _build(self, index, seconds):
         self._work.inits += 1
+        self._job.unbuilt.discard(index)
         self.slice.init_s += self._work.init_s
         self.slice.is_building = False
         grain = self._job.grains[index] = Tally(None, index)
