@@ -90,12 +90,13 @@ def test_a_passing_fault_changes_no_seeded_answer(client, tmp_path, caplog, sour
     assert book.counts()[21] > times and "random" not in caplog.text
 
 
-def test_a_broken_worker_changes_no_seeded_answer(client):
+def test_a_broken_worker_changes_no_seeded_answer():
     def troubled(items):
         return fail() if gf.device().name == "local-0" else draw(items)
 
-    expected = client.map(draw, range(400), vectorize=8, seed=1)
-    assert client.map(troubled, list(range(400)), vectorize=8, seed=1, retries=1) == expected
+    with gf.LocalCluster(2, device="cpu") as cluster, gf.Client(cluster) as client:  # a shared one would stay marked
+        expected = client.map(draw, range(400), vectorize=8, seed=1)
+        assert client.map(troubled, list(range(400)), vectorize=8, seed=1, retries=1) == expected
 
 
 def test_a_mended_item_gets_the_numbers_of_its_whole_group(client, tmp_path):

@@ -64,7 +64,8 @@ def settle(client, workers):
         for job in (jobs := client.jobs()):
             with contextlib.suppress(gf.GrainflowError):  # it has ended meanwhile
                 client.cancel(job)
-        return not jobs and [worker.state for worker in client.workers()] == ["idle"] * workers
+        states = [worker.state for worker in client.workers()]
+        return not jobs and len(states) == workers and set(states) <= {"idle", "set aside"}  # that is for one function
 
     eventually(is_settled)
 
