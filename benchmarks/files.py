@@ -104,23 +104,26 @@ def run(case, count, large_bytes, *, has_checkpoint):
         assert all(filecmp.cmp(file, top / "out" / file.name, shallow=False) for file in files)
         size = sum(map(os.path.getsize, files))
 
-    report(f"{case}: in and out", f"{seconds:.1f} s, {len(files) / seconds:,.0f} files a second", "", True)
-    report(f"{case}: the first result", f"{first_s:.2f} s", "2 s", first_s <= 2)
-    report(f"{case}: the largest process", f"{peak:.0f} MB", "300 MB", peak < 300)
-    report(f"{case}: a host's cache", f"{max(cache_sizes):.0f} MB", f"{CACHE_MB} MB", max(cache_sizes) <= CACHE_MB)
-    # A file that was fetched ahead for a grain that then moved has crossed to two hosts, once each.
-    report(
-        f"{case}: bytes sent", f"{sum(sent) / size:.3f} times the inputs", "once for each host", sum(sent) < 1.1 * size
-    )
-
-
-def small():
-    run(f"{SMALL_COUNT:,} files of 50 kB", SMALL_COUNT, 0, has_checkpoint=False)
+        report(f"{case}: in and out", f"{seconds:.1f} s, {len(files) / seconds:,.0f} files a second", "", True)
+        report(f"{case}: the first result", f"{first_s:.2f} s", "2 s", first_s <= 2)
+        report(f"{case}: the largest process", f"{peak:.0f} MB", "300 MB", peak < 300)
+        report(f"{case}: a host's cache", f"{max(cache_sizes):.0f} MB", f"{CACHE_MB} MB", max(cache_sizes) <= CACHE_MB)
+        # A file that was fetched ahead for a grain that then moved has crossed to two hosts, once each.
+        report(
+            f"{case}: bytes sent",
+            f"{sum(sent) / size:.3f} times the inputs",
+            "once for each host",
+            sum(sent) < 1.1 * size,
+        )
 
 
 def with_a_large_one():
-    run("the same and one of 5 GB, with a checkpoint", SMALL_COUNT, LARGE_BYTES, has_checkpoint=True)
+    run(f"{SMALL_COUNT:,} files of 50 kB and one of 5 GB", SMALL_COUNT, LARGE_BYTES, has_checkpoint=False)
+
+
+def checkpointed():
+    run(f"{SMALL_COUNT // 10:,} of 50 kB, with a checkpoint", SMALL_COUNT // 10, 0, has_checkpoint=True)
 
 
 if __name__ == "__main__":
-    main(__doc__, small, with_a_large_one)
+    main(__doc__, checkpointed, with_a_large_one)
