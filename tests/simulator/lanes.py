@@ -10,7 +10,7 @@ from grainflow_protocol.wire.messages import Cause, Suspect
 from simulator.work import HostFault, Run, Tally
 
 _CRASH_S = 1e-4
-_MOST_RUNS = 60
+_MOST_RUNS = 80  # with 20 retries, exceptions, deaths in a group and deaths alone each allow 21
 
 
 class Lane:

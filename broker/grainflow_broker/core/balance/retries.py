@@ -46,16 +46,15 @@ def _is_best(assignment: Assignment, round: Round, retry: Retry, now_s: float) -
             return False
         # Neither has passed a grain yet, and one of them is about to show whether it can.
         is_on_its_way = will_know_soon or other.share.sent or other.readiness.is_preparing
-        if is_choosy and is_on_its_way and not assignment.pace.is_measured and theirs[:5] == rank[:5]:
+        if is_choosy and is_on_its_way and not assignment.pace.is_measured and theirs[:4] == rank[:4]:
             return False
     return True
 
 
-def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[bool, ...]:
+def _rank(assignment: Assignment, retry: Retry, is_choosy: bool) -> tuple[int, ...]:
     """Lower is better."""
     worker = assignment.worker
-    is_too_small, name = worker.hardware.memory <= retry.too_small, worker.name
-    rank = is_too_small, assignment.seems_broken, name in retry.workers, name == retry.last_worker
+    rank = worker.hardware.memory <= retry.too_small, assignment.seems_broken, retry.workers.get(worker.name, 0)
     if not is_choosy:
         return rank
     return *rank, not assignment.pace.is_measured, assignment.health.streak > 0, worker.hello.host in retry.hosts

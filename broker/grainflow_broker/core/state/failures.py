@@ -22,8 +22,7 @@ class Retry:
 
     def __init__(self) -> None:
         self.causes: list[Cause] = []  # of the failures that count against it
-        self.workers: set[str] = set()  # on which it has failed
-        self.last_worker = ""
+        self.workers: dict[str, int] = {}  # how often it has failed on each
         self.hosts: set[str] = set()
         self.too_small = 0  # the largest device memory that it ran out of
         self.failed_s = 0.0
@@ -55,9 +54,8 @@ class Failures:
         self.retrying.add(index, index + 1)
         retry = self.retries.get(index) or self.retries.setdefault(index, Retry())
         is_first = worker not in retry.workers
-        retry.workers.add(worker)
+        retry.workers[worker] = retry.workers.get(worker, 0) + 1
         retry.hosts.add(host)
-        retry.last_worker = worker
         retry.too_small, retry.failed_s = max(retry.too_small, too_small), now_s
         return is_first
 
