@@ -19,7 +19,7 @@ from grainflow_protocol.wire.link import Payload
 Listed = tuple[str, str, os.stat_result]  # its name in the archive, its path, and its status
 
 
-_version = operator.attrgetter("st_mtime_ns", "st_ctime_ns", "st_size", "st_ino")
+version_of = operator.attrgetter("st_mtime_ns", "st_ctime_ns", "st_size", "st_ino")
 
 
 class Archive(NamedTuple):
@@ -36,7 +36,7 @@ def stamp(status: os.stat_result) -> object:
     """Differs after any change. A very fresh one equals no other, since the clock is too coarse to tell."""
     if abs(time.time_ns() - status.st_mtime_ns) < tick_ns(status):
         return object()
-    return _version(status)
+    return version_of(status)
 
 
 class Stamps:
@@ -54,7 +54,7 @@ class Stamps:
 
     def hold(self) -> bool:
         try:
-            return list(map(_version, map(os.stat, self._paths))) == self._stamps
+            return list(map(version_of, map(os.stat, self._paths))) == self._stamps
         except OSError:
             return False
 
@@ -91,10 +91,6 @@ class Reader:
     def __init__(self) -> None:
         self._last: tuple[object, Archive] | None = None
         self._listed: list[Listed] | None = None
-
-    @property
-    def last(self) -> Archive | None:
-        return self._last and self._last[1]
 
     def read(self, listed: list[Listed], extra: list[archives.File]) -> Archive:
         if listed is self._listed and self._last is not None:

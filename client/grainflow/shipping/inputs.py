@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from grainflow.shipping.files import stamp
+from grainflow.shipping.files import stamp, version_of
 from grainflow_protocol import payloads
 from grainflow_protocol.files import inputs, notes, transfers
 from grainflow_protocol.files.transfers import Describe, Entry, Listing, Read, Trouble
@@ -35,7 +35,7 @@ class _Digest:
 
     def advance(self, path: bytes, status: os.stat_result, budget: int) -> int:
         """Hash up to `budget` more bytes, and return how many. Afterwards `text` is set if it is complete."""
-        version = status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+        version = version_of(status)
         if version != self._version or (self.text and stamp(status) != self._stamp):
             self._restarts = self._restarts + 1 if self._version and not self.text else 0
             self._version, self._stamp, self._hash, self._offset, self.text = version, stamp(status), None, 0, ""

@@ -42,7 +42,7 @@ class Assigner:
         if not _could_run(job, worker):
             return
         if not worker.takes_work:
-            if worker.restart_reason or not worker.is_draining:
+            if not worker.is_leaving_for_good:
                 job.preparation.expect(worker.name, job.opened_s + AWAIT_RETURN_S)
             return
         job.assign(worker, self._cluster.paces.recall(job.spec.function, worker.name))

@@ -155,7 +155,7 @@ class Membership:
         self._cluster.remove_peer(worker)
         self.missing.pop(worker, None)
         self._departures.note_gone(worker, now_s)
-        if worker.restart_reason or not worker.is_draining:
+        if not worker.is_leaving_for_good:
             self._assigner.note_lost(worker, now_s)
         while worker.assignments:
             self._faults.lose(next(iter(worker.assignments.values())), now_s)

@@ -104,6 +104,11 @@ class Worker(Peer):
         return self.hardware.uuid or self._core
 
     @property
+    def is_leaving_for_good(self) -> bool:
+        """Whether it drains in order to stop, and not in order to restart."""
+        return self.is_draining and not self.restart_reason
+
+    @property
     def takes_work(self) -> bool:
         return self.connection.is_open and not self.is_draining
 
