@@ -87,7 +87,11 @@ class _Awaitable:
 
 
 class AsyncClient:
-    """`Client`, with the same methods awaited. It connects on `async with`, on `await`, or on first use."""
+    """`Client`, with the same arguments and methods, awaited. It works on any event loop.
+
+    It connects on `async with`, on `await`, or on first use. Cancelling a task cancels its call. Items come from an
+    ordinary iterable, which is read on the event loop.
+    """
 
     def __init__(
         self,

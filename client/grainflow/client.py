@@ -37,19 +37,14 @@ R = TypeVar("R")
 
 
 class Client:
-    """Runs jobs on a cluster. It is thread-safe.
+    """Runs jobs on the cluster at `address`, or on one that it starts on the ssh names `hosts`.
 
-    With `hosts` it starts an `SSHCluster` on them. With neither those nor an address it uses `GRAINFLOW_ADDRESS`, then
-    `GRAINFLOW_HOSTS`, and failing that starts a `LocalCluster` of its own.
+    With neither it uses `GRAINFLOW_ADDRESS`, then `GRAINFLOW_HOSTS`, and failing that starts a `LocalCluster`. Calls
+    wait `connect_timeout` seconds for a broker that is down, and `reconnect_timeout` for a network that has gone.
+    `variables` names the environment variables that grains get, and `env` their Python packages.
 
-    `connect_timeout` also bounds how long a call waits for a broker that has gone away. Where the network
-    to it has gone instead, as when a laptop loses its Wi-Fi, the bound is `reconnect_timeout`.
-
-    `variables` are the environment variables that its grains get: a list of names, whose values are read as each job
-    starts, or a dict. No others travel.
-
-    `env` is the Python environment that its grains run in, which each host builds: "mine", a list of requirements, or
-    the path of a requirements.txt, a pyproject.toml or a script with inline metadata. "workers" is the workers' own.
+    Threads may share a client, but a forked process needs its own. A signal handler may use or close it. After a close,
+    the call that was interrupted raises `Cancelled`.
     """
 
     def __init__(
@@ -84,23 +79,26 @@ class Client:
 
     @property
     def cluster(self) -> LocalCluster | None:
-        """The embedded cluster that this client started or was given."""
+        """The `LocalCluster` that this client started or was given, if any."""
         return self._session.cluster
 
     def map(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> list[R]:
-        """The list of `fn(item)`."""
+        """The list of `fn(item)`, for any iterable of items."""
         call = ListCall(Loader(self._connection, prepare("whole", fn, items, None, options)))
         call.drive()
         return call.outcome()
 
     def imap(self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]) -> Generator[R, None, None]:
-        """`fn(item)` for each item, in order and in bounded memory. Closing or dropping it cancels the rest."""
+        """An iterator of `fn(item)`, in order and in bounded memory.
+
+        It raises a grain's error on reaching that grain. Closing or dropping it cancels the rest.
+        """
         return self._stream(fn, items, options, ordered=True)
 
     def as_completed(
         self, fn: Callable[[T], R], items: Iterable[T], **options: Unpack[Options]
     ) -> Generator[tuple[int, R], None, None]:
-        """`(index, fn(item))` for each item, as they finish."""
+        """An iterator like that of `imap`, of `(index, result)` as grains finish."""
         return self._stream(fn, items, options, ordered=False)
 
     def _stream(self, fn: Any, items: Any, options: Options, *, ordered: bool) -> Generator[Any, None, None]:
@@ -128,9 +126,9 @@ class Client:
         initial: Any = ...,
         **options: Unpack[Options],
     ) -> Any:
-        """All the `fn(item)` joined by `reduce`, which must be associative and may change its left operand.
+        """All the `fn(item)`, joined by `reduce(left, right)`, which must be associative and may change `left`.
 
-        The value is the same, bit for bit, for any number and speed of workers. `initial` is applied once.
+        `initial` is applied once, on the left. With no items and no `initial` it raises `ValueError`.
         """
         submission = prepare("whole", fn, items, checks.function("reduce", reduce), options)
         call = ReduceCall(Loader(self._connection, submission), initial=() if initial is ... else (initial,))
@@ -144,61 +142,69 @@ class Client:
         reduce: Callable[[Any, Any], Any] | None = None,
         **options: Unpack[Options],
     ) -> Job:
-        """Load a function or a `Grain` class with its items, to run many rounds."""
+        """Load a function or a `Grain` class with its items, as a `Job`."""
         return Job(self._session, prepare("rounds", fn, items, reduce, options))
 
     def gang(self, fn: Callable[..., R], size: int, *args: Any, **options: Unpack[GangOptions]) -> list[R]:
-        """The results, by rank, of `fn(comm, *args)` run on `size` devices at once. If one rank fails, all end."""
+        """The results, by rank, of `fn(comm, *args)` on `size` devices at once."""
         submission, round = prepare_gang(fn, size, args, options)
         call = GangCall(Loader(self._connection, submission), round, is_embedded=self.cluster is not None)
         call.drive()
         return call.outcome()
 
     def flow(self, items: Iterable[T], **options: Unpack[Options]) -> Flow[T]:
-        """A lazy pipeline over `items`, whose stages run as one pass on the workers."""
+        """A `Flow` over `items`. It takes every option but `vectorize`."""
         return Flow(self, items, options)
 
     def executor(self, **options: Unpack[Options]) -> Executor:
-        """A `concurrent.futures.Executor`, which also serves `loop.run_in_executor` and Dask's `scheduler=`."""
+        """An `Executor`. It refuses `errors`, `max_errors`, `checkpoint`, `key` and `vectorize`."""
         from grainflow.futures.executor import Executor
 
         return Executor(self._session, options)
 
     def broadcast(self, value: T) -> Broadcast[T]:
-        """A handle to a copy of `value`, which crosses to each host once however many jobs and grains use it."""
+        """A `Broadcast` handle to a copy of `value`, which is sent to each host only once."""
         return make_broadcast(value)
 
     def upload(self, path: str | os.PathLike[str], *, name: str | os.PathLike[str] | None = None) -> str:
-        """Let later jobs open a file or folder by its relative name, which this returns. They see later edits too.
+        """Let later jobs open a file or folder by a relative name, which this returns.
 
-        `upload(".")` lets them open all that is in the current folder. Only files that a host lacks are sent to it.
+        That is `name`, or the path if it is below the current folder, or else its last part. Under the name "." a
+        folder's files keep their own relative names, and other uploads hide what it has at their names. To have the
+        current folder under its own name, as 0.1.0 put it, give its absolute path.
         """
         return self._connection.asset_store.upload(path, name)
 
     def on_each_worker(self, fn: Callable[[], R], **options: Unpack[Options]) -> dict[str, R]:
-        """Worker name to `fn()`, for the workers that are there now."""
+        """A dict from worker name to `fn()`, for the workers that are there now and meet `needs`.
+
+        It waits for running grains, and refuses `checkpoint`, `key`, `vectorize` and `speculate`.
+        """
         call = EverywhereCall(self._connection, fn, options)
         call.drive()
         return call.outcome()
 
     def workers(self) -> list[WorkerRecord]:
-        """The workers that are connected now, in this client's environment."""
+        """A `WorkerRecord` for each connected worker in this client's environment."""
         return self.wait_for_workers(0)
 
     def wait_for_workers(self, n: int, timeout: float | None = None) -> list[WorkerRecord]:
-        """Return once `n` workers have joined. Raises `NoWorkers` after `timeout` seconds."""
+        """`workers()`, once `n` have joined. Raises `NoWorkers` after `timeout`."""
         call = StatusCall(self._connection, n, timeout)
         call.drive()
         return call.workers
 
     def jobs(self, *, ended: bool = False) -> list[JobRecord]:
-        """The cluster's open jobs, other clients' too. With `ended`, the recent ones follow, the latest first."""
+        """A `JobRecord` for every client's open jobs, and with `ended` for recent ones too."""
         call = StatusCall(self._connection)
         call.drive()
         return call.status.jobs + (call.status.ended if ended else [])
 
     def cancel(self, job: str | JobRecord | BaseJob) -> JobRecord:
-        """End any client's job, given by its name, its id or the start of that. Its owner's call raises `Cancelled`."""
+        """Close any client's job, whose owner then gets `Cancelled`.
+
+        Give the job, its record, its name, or four or more first digits of its id. If several match, none is cancelled.
+        """
         call = CancelCall(self._connection, job)
         call.drive()
         return call.outcome()
@@ -206,10 +212,11 @@ class Client:
     def restart_workers(
         self, *workers: str | WorkerRecord, force: bool = False, timeout: float | None = 60
     ) -> list[WorkerRecord]:
-        """Give workers new processes, which clears whatever grains have left in them, and return their new records.
+        """Give workers new processes, and return their new records.
 
-        With no names, hosts or records, all are restarted. Running grains finish first, or with `force` are stopped and
-        run again. Raises `TimeoutError` if a worker is not back after `timeout` seconds.
+        Give names, hosts or records, or nothing for all. Running grains and gangs finish first, and open jobs go on.
+        With `force`, grains are stopped and run again, and a gang fails. If a worker is not back after `timeout`
+        seconds this raises `TimeoutError`, and its restart stays pending.
         """
         call = RestartCall(self._connection, workers, force, timeout)
         call.drive()

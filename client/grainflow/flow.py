@@ -125,7 +125,12 @@ def _flattened(results: list[Any]) -> list[Any]:
 
 
 class Flow(_Flow, Generic[T]):
-    """Nothing runs until an ending is called. A stage gives a new flow, and leaves this one as it is."""
+    """A lazy pipeline, whose stages are fused into one job with one grain per item.
+
+    What passes between stages never travels, and need not be picklable. `map`, `filter`, `choose` and `flat_map` each
+    give a new flow. The other methods run the whole pipeline, so an iterator of items serves only once. All but
+    `to_list` join values on the workers first.
+    """
 
     def __init__(self, client: _Client, items: Iterable[T], options: Options) -> None:
         super().__init__(items, options)
@@ -148,24 +153,24 @@ class Flow(_Flow, Generic[T]):
         return self._then(stages.FlatMap, fn)  # type: ignore[return-value]
 
     def to_list(self) -> list[T]:
-        """Run the flow, and give its values in the items' order."""
+        """The values, in order. With `errors="return"`, one exception stands for all of its item's values."""
         listed: list[T] = self._run(self._to_list())
         return listed
 
     def count(self) -> int:
-        """Run the flow, and give the number of its values."""
+        """The number of values."""
         return int(self._run(self._count()))
 
     def sum(self) -> Any:
-        """By `gf.add`. With no values it is 0."""
+        """Their total by `gf.add`, or 0 if there are none."""
         return self._run(self._sum())
 
     def mean(self) -> Any:
-        """Run the flow, and give the sum of its values over their number."""
+        """Their mean, or `ValueError` for none. Integer arrays add as `float64`, and half floats as `float32`."""
         return self._run(self._mean())
 
     def reduce(self, reduce: Callable[[Any, Any], Any], initial: Any = ...) -> Any:
-        """`reduce` must be associative, and may change its left operand. `initial` is applied once."""
+        """The values joined into one, as by `client.map_reduce`."""
         return self._run(self._reduce(reduce, initial))
 
     def fold_by(
@@ -175,10 +180,10 @@ class Flow(_Flow, Generic[T]):
         initial: Any = ...,
         combine: Callable[[Any, Any], Any] | None = None,
     ) -> dict[K, Any]:
-        """A total for each key. Workers join their totals before they send them.
+        """A dict from each `key(value)`, in order of first appearance, to its values joined by the associative `fold`.
 
-        Alone, `fold` joins two values, as in `reduce`. Otherwise `fold(total, value)` starts from a copy of `initial`
-        in each grain, so that must be neutral, and `combine(left, right)` joins two totals.
+        For totals of another type than the values, also give a neutral `initial`, from a copy of which `fold(total,
+        value)` starts in every grain, and `combine(left, right)` to join two totals.
         """
         totals: dict[K, Any] = self._run(self._fold_by(key, fold, initial, combine))
         return totals

@@ -83,26 +83,26 @@ class BaseJob:
 
 
 class Job(BaseJob):
-    """Made by `client.job`. Closing it frees its state on the workers."""
+    """A function or `Grain` class that stays loaded with its items. `client.job` makes one."""
 
     def run(self, /, *args: Any, **kwargs: Any) -> Round:
-        """Run one round. Each grain is called as `fn(item, *args, **kwargs)`."""
+        """Run one round, and return its `Round`. Each grain is `fn(item, *args, **kwargs)`."""
         call = self._start(args, kwargs)
         call.drive()
         return call.as_round()
 
     def start(self, /, *args: Any, **kwargs: Any) -> RoundHandle:
-        """Start a round, and return at once. Rounds run in the order in which they were started."""
+        """Start a round, and return a `RoundHandle` at once. Rounds run in order."""
         return RoundHandle(self, self._start(args, kwargs))
 
     def grains(self) -> list[Any]:
-        """Host copies of a staged job's grains, as they are after the rounds started so far."""
+        """Host copies of a `Grain` job's grains, as they are after the rounds started so far."""
         call = self._collect()
         call.drive()
         return call.outcome()
 
     def trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the timeline of the rounds so far, with a track per lane, for Perfetto. The job may be closed."""
+        """Write a timeline of the rounds so far, for Perfetto. The job may be closed."""
         self._trace(path)
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class BaseHandle:
 
     @property
     def done_count(self) -> int:
-        """Grains finished so far."""
+        """How many grains have finished."""
         return self._call.done_count
 
     def done(self) -> bool:
@@ -133,7 +133,7 @@ class BaseHandle:
         return self._call.round.is_over
 
     def cancel(self) -> bool:
-        """Stop the round; its job stays open. Returns false if the round had already ended."""
+        """Stop the round, and keep its job open. Returns `False` if the round had ended."""
         was_running = not self.done()
         self._call.cancel()
         return was_running
@@ -166,7 +166,7 @@ class RoundHandle(BaseHandle):
     """A round that `job.start` began."""
 
     def result(self, timeout: float | None = None) -> Round:
-        """Wait for the round. After `timeout` seconds it raises `TimeoutError`, and the round goes on."""
+        """Wait for the `Round`. After `timeout` it raises `TimeoutError`, and the round goes on."""
         timeout = checks.optional_seconds("timeout", timeout)
         return self._result(self._watch().drive(timeout), timeout)
 

@@ -18,45 +18,76 @@ from grainflow_protocol.wire.messages import Route
 
 
 class Options(TypedDict, total=False):
-    """The keyword options of `map`, `job` and the other calls. docs/api.md explains each."""
+    """The keyword options of `map`, `job` and the other calls. Each is off or unlimited unless it says otherwise."""
 
     name: str | None
+    """What progress bars, `status` and errors call the job. By default it is the function's name."""
     seed: int | None
+    """Fixes `gf.rng()` and `gf.seed()`. By default it is random."""
     setup: Callable[[Any], Any] | None
+    """`setup(device)` runs once per job on each worker. Grains find its result in `gf.device().state`."""
     lanes: int | None
+    """How many grains run at once on a worker: by default 1, or 4 for a `Grain` class on a GPU."""
     reproducible: bool
+    """On by default: values are joined in a fixed order. With `False`, each worker keeps one running total, so fewer
+    large values travel, but `reduce` must be commutative and float sums may vary.
+    """
     progress: bool | None
+    """Whether to show a bar. By default one appears after 0.5 s, in a terminal or a notebook."""
     errors: Literal["raise", "return"]
+    """`"return"` puts each exception in its grain's place, where `"raise"` ends the call. Not with `reduce`."""
     max_errors: int | None
+    """With `errors="return"`, the next error after this many is raised."""
     retries: int
+    """Further tries for a grain that raises or times out, on another worker if there is one."""
     timeout: float | None
+    """Seconds for one grain, after which its worker is restarted."""
     wait: float | None
+    """Seconds to wait for a fitting worker, its memory or a first turn on it, before raising `NoWorkers`."""
     speculate: bool
+    """Run a slow worker's last grains on a second worker too. Not with a `Grain` class."""
     checkpoint: str | os.PathLike[str] | None
+    """The path of a file that keeps results, so that a second run does only what is missing."""
     mended: bool
+    """Accept that checkpoint although the function has changed."""
     key: Callable[[Any], str] | None
+    """`key(item)` gives a text that is unique to the item. The checkpoint and the random streams then go by that and
+    not by position, so the list may change between runs. Not with a `Grain` class.
+    """
     outputs: str | os.PathLike[str] | None
+    """The folder in which `gf.output` files arrive. By default it is the current one."""
     vectorize: int | None
+    """Call `fn` with a list of up to this many items. It must return as many results."""
     needs: Needs | None
+    """The `Needs` that a worker must meet."""
     weight: float | None
+    """The job's claim on each device's time, against the default of 1: from 0.001 to 1000."""
     limit: float | None
+    """The largest fraction of each device's time that it takes, even of an idle one: from 0.001 to 1."""
     exclusive: bool
+    """Have each device alone, taking turns with any jobs that wait."""
     isolate: bool
+    """Run in new worker processes that end with the job, for code that leaks or changes global state."""
 
 
 class GangOptions(TypedDict, total=False):
-    """The keyword options of `gang`. docs/gangs.md explains each."""
+    """The keyword options of `gang`. Those that are not explained here are as in `Options`."""
 
     name: str | None
     seed: int | None
     setup: Callable[[Any], Any] | None
+    """No rank begins until it has ended on every worker."""
     progress: bool | None
+    """Show a bar that counts finished ranks. It is off by default."""
     timeout: float | None
+    """Seconds for each rank, from when its `fn` begins."""
     wait: float | None
     needs: Needs | None
     outputs: str | os.PathLike[str] | None
     route: Route | None
+    """How data travel between ranks: `"staged"` (the default), `"relay"` or `"nccl"`."""
     oversubscribe: bool
+    """Let ranks share a card, each in one of its `--procs`, so that a gang can be tried on one GPU."""
     isolate: bool
 
 

@@ -9,13 +9,14 @@ from grainflow_protocol.wire.messages import WorkerTotals
 
 
 class WorkerTimes(NamedTuple):
-    """Where one worker's time went in a round. They add up to the round's seconds."""
+    """The seconds of a round on one worker, in four parts."""
 
     compute: float
+    """Running grains, loading their items and pickling their results. Plain CuPy's copies count here."""
     transfer: float
-    """In copies between host and device, and idle while its batches and results were on the network."""
+    """In `device.upload` and `device.download`, and idle while batches and results were on the network."""
     setup: float
-    """In loading, `setup` and `init`."""
+    """Loading the job, `setup` and `init`."""
     waiting: float
     """The rest: for slower workers, for other jobs, and for the client."""
 
@@ -25,35 +26,36 @@ class Round:
     """One pass over all the grains of a job."""
 
     number: int
-    """Counted from 0."""
+    """Counted from 0. Failed and cancelled rounds count too."""
     results: Any = field(repr=False)
     """A list in the items' order, or `None` when reducing."""
     value: Any = field(repr=False)
     """The reduction, or `None` when there is none."""
     seconds: float
+    """From start to end, at the client."""
     counts: dict[str, int]
     """Worker name to grains done."""
     shares: dict[str, float]
     """Worker name to its planned fraction of the next round's grains."""
     moved: int
-    """Grains that changed worker."""
+    """How many grains changed worker."""
     device_seconds: float = field(repr=False)
-    """On the devices, summed over lanes. On a GPU, by CUDA events."""
+    """Time on the devices, summed over lanes. On a GPU it is measured by CUDA events."""
     transfer_seconds: float = field(repr=False)
-    """Of those, in copies between host and device."""
+    """The part of `device_seconds` spent in copies between host and device."""
     queue_seconds: float = field(repr=False)
     """The mean time that a grain's batch waited on its worker."""
     setup_seconds: float = field(repr=False)
-    """In loading, `setup` and `init`, summed over workers."""
+    """Time in loading, `setup` and `init`, summed over workers."""
     restored: int = field(repr=False, default=0)
     """Grains whose results came from the checkpoint. They are not in `counts`."""
     swapped_bytes: int = field(repr=False, default=0)
-    """Of buffers, copied out of the devices or back in because memory was short."""
+    """Bytes of buffers that were copied out or back in because memory was short."""
     _parts: dict[str, WorkerTotals] = field(repr=False, default_factory=dict)
 
     @property
     def times(self) -> dict[str, WorkerTimes]:
-        """Worker name to where its time went. `print(round)` shows the same."""
+        """Worker name to its `WorkerTimes`. `print(round)` shows them as a table."""
         names = sorted(self.counts.keys() | self._parts.keys())
         return {name: _split(self._parts.get(name) or WorkerTotals(0.0), self.seconds) for name in names}
 

@@ -1,19 +1,20 @@
-"""The manual names all of the public interface, nothing else, and with the real signatures and defaults."""
+"""The reference is that of today's docstrings, and the manual names nothing that does not exist."""
 
-import ast
 import functools
 import inspect
 import re
+import sys
 
 import pytest
 
 import grainflow as gf
-from grainflow.calls.prepare import prepare
 from grainflow.cli.main import main
 from manual import PAGES, ROOT, code_spans, prose, section
 
-API = ROOT / "docs" / "api.md"
-ELSEWHERE = dict.fromkeys(["comm", "request"], ROOT / "docs" / "comm.md")
+sys.path.append(str(ROOT / "docs"))
+
+import reference
+
 # The variables by which the manual calls an instance of each class.
 OWNERS = {
     "gf": gf,
@@ -32,7 +33,20 @@ OWNERS = {
     "comm": gf.Comm,
     "request": gf.Request,
 }
-FOR_GRAINFLOW_ITSELF = {"device.generator", "shared.digest", "shared.nbytes", "shared.payload"}
+# Plain data that their names explain, and a gang's options that `Options` explains. The reference only lists these.
+NEED_NO_DOCSTRING = {
+    "gf": "ANY_SOURCE ANY_TAG PROC_NULL __version__",
+    "Buffer": "shape dtype nbytes",
+    "Comm": "rank size",
+    "GangOptions": " ".join(gf.Options.__annotations__),
+    "Grain": "item index",
+    "JobRecord": "id name round",
+    "LocalCluster": "address",
+    "Needs": "gpu",
+    "SSHCluster": "hosts",
+    "WorkerRecord": "name host pid uuid memory python numpy busy_seconds compute_capability labels memory_used "
+    "memory_total power_limit",
+}
 MENTION = re.compile(rf"(?<![\w./-])({'|'.join(OWNERS)})\.(?!(?:py|md|yaml)\b)(\w+)")
 VARIABLE = re.compile(r"GRAINFLOW_[A-Z_]+")
 
@@ -46,32 +60,37 @@ def public_names(owner):
     return {name for name in names if not name.startswith("_")}
 
 
-def parameters(function):
-    """As the manual writes them: with no `self` and no annotations."""
-    listed = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
-    text = str(inspect.Signature([each for each in listed if each.name != "self"]))
-    return text.replace("Ellipsis", "...").replace("'", '"')
-
-
 def defined(text):
     """The code spans in the first cell of each table row."""
     return code_spans(" ".join(re.findall(r"^\| ([^|]*)\|", text, re.MULTILINE)))
 
 
+def test_the_reference_is_not_stale():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run: uv run python docs/reference.py"
+
+
+def test_every_public_name_has_a_docstring():
+    missing = {f"gf.{name}" for name in gf.__all__ if not reference.exported(name).doc}
+    missing |= {member.name for name in gf.__all__ for member in reference.members(name) if not member.doc}
+    assert (
+        missing - {f"{owner}.{name}" for owner, names in NEED_NO_DOCSTRING.items() for name in names.split()} == set()
+    )
+
+
 @pytest.mark.parametrize("variable", OWNERS)
-def test_the_reference_has_every_public_name_with_its_signature(variable):
-    text = prose(ELSEWHERE.get(variable, API)).replace("gf.Request.", "request.")
-    text = text.replace("=ANY_SOURCE", f"={gf.ANY_SOURCE}").replace("=ANY_TAG", f"={gf.ANY_TAG}")
-    owner, spans, missing = OWNERS[variable], code_spans(text), []
-    for name in public_names(owner):
-        member, full = getattr(owner, name, None), f"{variable}.{name}"
-        if inspect.isfunction(member) or member in (gf.Client, gf.LocalCluster, gf.Needs):
-            entry = full + parameters(member)
-        else:
-            entry = full
-        if entry not in spans and full not in FOR_GRAINFLOW_ITSELF:
-            missing.append(entry)
-    assert missing == []
+def test_the_reference_leaves_no_public_name_out(variable):
+    listed = {name for owner, name in MENTION.findall(" ".join(code_spans(reference.page()))) if owner == variable}
+    listed |= {name.partition(".")[2] for name in reference.FOR_GRAINFLOW_ITSELF} | {"map"}  # `Executor` inherits `map`
+    assert public_names(OWNERS[variable]) - listed == set()
+
+
+def test_a_new_name_reaches_the_reference(monkeypatch):
+    def novelty(size, *, unit="s"):
+        """Does something new."""
+
+    monkeypatch.setattr(gf, "novelty", novelty, raising=False)
+    monkeypatch.setattr(gf, "__all__", [*gf.__all__, "novelty"])
+    assert '- `gf.novelty(size, *, unit="s")`: Does something new.' in reference.page()
 
 
 @pytest.mark.parametrize(
@@ -85,33 +104,10 @@ def test_the_reference_has_every_public_name_with_its_signature(variable):
 )
 def test_the_async_classes_have_the_same_methods(blocking, awaited):
     def methods(owner):
-        return {name: parameters(function) for name, function in inspect.getmembers(owner, inspect.isfunction)}
+        return {name: reference.parameters(each) for name, each in inspect.getmembers(owner, inspect.isfunction)}
 
     wanted = {name: text for name, text in methods(blocking).items() if name == "__init__" or name[0] != "_"}
     assert wanted.items() <= methods(awaited).items()
-
-
-def test_the_reference_has_every_option_with_its_default():
-    table = section(API, "Options")
-    assert sorted(defined(table)) == sorted(gf.Options.__annotations__)
-
-    def effect(**options):
-        return prepare("whole", abs, [1], None, {"seed": 1, "needs": gf.Needs(), **options}).spec
-
-    literals = dict(re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", table, re.MULTILINE))
-    assert "retries" in literals and effect(retries=1) != effect()
-    for name, default in literals.items():
-        assert effect(**{name: ast.literal_eval(default)}) == effect(), name
-
-
-def test_the_page_on_gangs_has_their_options():
-    assert sorted(defined(section(ROOT / "docs" / "gangs.md", "Options"))) == sorted(gf.GangOptions.__annotations__)
-
-
-@pytest.mark.parametrize("record", [gf.WorkerRecord, gf.JobRecord])
-def test_every_field_of_a_record_is_explained(record):
-    spans = code_spans(section(ROOT / "docs" / "monitoring.md", "Status and top"))
-    assert set(record.__struct_fields__) - set(spans) == set()
 
 
 def flags(command):

@@ -1,13 +1,10 @@
 """The rules of docs/architecture.md that `lint-imports` cannot check, read from the syntax trees."""
 
 import ast
-import inspect
 from collections import Counter
 from pathlib import Path
 
 from scipy.sparse import csgraph, lil_array
-
-import grainflow as gf
 
 ROOT = Path(__file__).parents[2]
 PATHS = {
@@ -75,18 +72,3 @@ def test_a_field_of_the_core_is_written_only_in_the_file_that_defines_it():
 def test_no_folder_has_too_many_modules_to_take_in():
     assert max(Counter(path.parent for path in PATHS.values()).values()) <= 22
     assert not list((ROOT / "tests").glob("test_*.py"))
-
-
-def public_members(name, value):
-    yield name, value
-    for owner in value.__mro__ if inspect.isclass(value) else ():
-        for attribute, member in vars(owner).items() if owner.__module__.startswith("grainflow") else ():
-            if not attribute.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
-                yield f"{name}.{attribute}", getattr(value, attribute)
-
-
-def test_every_public_name_has_a_docstring():
-    exported = {name: value for name in gf.__all__ if callable(value := getattr(gf, name))}
-    members = [member for name, value in exported.items() for member in public_members(name, value)]
-    own_doc = {name: value.__doc__ if inspect.isclass(value) else inspect.getdoc(value) for name, value in members}
-    assert [name for name, doc in own_doc.items() if not doc or doc.startswith(f"{name}(")] == []

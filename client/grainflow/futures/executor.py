@@ -30,7 +30,10 @@ _REFUSED = {
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs calls on the cluster. Each is copied as it is at `submit`, and fails alone."""
+    """A `concurrent.futures.Executor` on the cluster. `client.executor()` makes one.
+
+    Its `map` ignores `chunksize`, since batches size themselves. A program does not exit before its futures are done.
+    """
 
     def __init__(self, session: Session, options: Options, *, most_calls: int | None = None) -> None:
         """`most_calls` is how many may be out on the cluster at once."""
@@ -46,6 +49,7 @@ class Executor(concurrent.futures.Executor):
         weakref.finalize(self, setattr, self._queue, "is_shut", True).atexit = False
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Schedule a call. The function, what it captured and the arguments are copied now."""
         queue = self._queue
         queue.check_open()
         future: Future[R] = Future()
@@ -58,7 +62,7 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Ctrl-C during the wait stops the running calls too."""
+        """As for any executor. Ctrl-C during the wait calls `terminate`."""
         self._queue.shut(cancel=cancel_futures)
         try:
             if wait:
@@ -68,7 +72,7 @@ class Executor(concurrent.futures.Executor):
             raise
 
     def terminate(self) -> None:
-        """Shut down at once. Calls that wait are cancelled, and running ones are stopped and fail with `Cancelled`."""
+        """Shut down at once. Waiting calls are cancelled, and running ones fail with `Cancelled`."""
         self._queue.shut(abort=True)
         self._queue.join()
 
