@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 _PREFIX = "grainflow-cache-"
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.file|\.program)?")  # a folder, or one file
-_MANY_ENTRIES = 100
+_MANY_ENTRIES = 20
 _TRIMMED_TO = 0.9
 
 
@@ -130,27 +130,30 @@ class Cache:
         with contextlib.suppress(OSError), open(os.open(self._total, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                total = int.from_bytes(file.read(8)) + size
-                total = self.trim(self.limit_bytes) if total > self.limit_bytes else total
-                os.pwrite(file.fileno(), total.to_bytes(8), 0)
+                total, in_use = int.from_bytes(file.read(8)) + size, int.from_bytes(file.read(8))
+                # If many entries in use keep it past the limit, listing them for each new one would free nothing.
+                if total > self.limit_bytes and (not size or total * _TRIMMED_TO > in_use):
+                    total, count = self.trim(self.limit_bytes)
+                    in_use = total if count > _MANY_ENTRIES and total > self.limit_bytes * _TRIMMED_TO else 0
+                os.pwrite(file.fileno(), total.to_bytes(8) + in_use.to_bytes(8), 0)
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a child that a grain has forked may hold the descriptor too
 
-    def trim(self, most_bytes: int) -> int:
-        """Drop the least recently used entries that are not in use. Returns the size of what is left."""
+    def trim(self, most_bytes: int) -> tuple[int, int]:
+        """Drop the least recently used entries that are not in use. Returns the size and count of what is left."""
         entries = []
         for name in filter(_ENTRY.fullmatch, os.listdir(self._path)):
             path = os.path.join(self._path, name)
             with contextlib.suppress(OSError):
                 status = os.stat(path)
                 entries.append((status.st_ctime_ns, path, status.st_size + 4096 if "." in name else _size(path)))
-        total = sum(size for _, _, size in entries)
-        if len(entries) > _MANY_ENTRIES and total > most_bytes * _TRIMMED_TO:
+        total, count = sum(size for _, _, size in entries), len(entries)
+        if count > _MANY_ENTRIES and total > most_bytes * _TRIMMED_TO:
             most_bytes = int(most_bytes * _TRIMMED_TO)  # listing so many is slow, so it must be rare
         for _, path, size in sorted(entries):
             if total > most_bytes and self._evict(path):
-                total -= size
-        return total
+                total, count = total - size, count - 1
+        return total, count
 
     def _evict(self, path: str) -> bool:
         """Remove an entry unless it is in use. A folder is renamed first, so that a crash leaves no partial entry."""
