@@ -1,4 +1,4 @@
-"""Measures grainflow beside Ray, Dask, Parsl, mpi4py.futures and multiprocessing.Pool, and writes docs/performance.md.
+"""Measures grainflow beside Ray, Dask, Parsl, MPI, multiprocessing and HyperQueue, and writes docs/performance.md.
 
 uv run --group peers python benchmarks/compare.py                                # everything
 uv run --group peers python benchmarks/compare.py round --systems grainflow     # one cell; the others are kept
@@ -16,7 +16,7 @@ from comparison.measuring import RAW, ROOT, measure
 from comparison.rows import COLUMNS, ROWS
 
 PAGE = ROOT / "docs" / "performance.md"
-PASSES = 4
+PASSES = 3
 
 
 def parse():

@@ -19,7 +19,7 @@ SCRATCH = Path("/dev/shm")  # the seal mounts one of its own there
 RAY_FILE, RAY_BOOTSTRAP = "ray_bootstrap_config.yaml", "provider: {type: local}\n"  # spares the search for a cloud
 REPORTS_OFF = {"RAY_USAGE_STATS_ENABLED": "0", "DO_NOT_TRACK": "1"}
 # Such settings could point a peer at a real cluster, or change what is measured.
-DROPPED_PREFIXES = ("RAY_", "DASK_", "PARSL_", "GRAINFLOW_", "XDG_", "SLURM_", "PMI")
+DROPPED_PREFIXES = ("RAY_", "DASK_", "PARSL_", "HQ_", "GRAINFLOW_", "XDG_", "SLURM_", "PMI")
 INSIDE = "--inside"
 
 

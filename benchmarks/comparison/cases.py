@@ -3,6 +3,7 @@
 Results are checked outside the timed part.
 """
 
+import functools
 import math
 import multiprocessing
 import time
@@ -15,7 +16,7 @@ from . import grains
 from .systems import Grainflow
 
 TRIAL_S = 0.5  # anything shorter is repeated for this long
-EVERYONE = "grainflow", "ray", "dask", "parsl", "mpi", "pool"
+EVERYONE = "grainflow", "ray", "dask", "parsl", "mpi", "pool", "hyperqueue"
 
 
 def checked_seconds(action, is_right):
@@ -69,7 +70,7 @@ def _unequal(function, count, scale):
 
         if isinstance(system, Grainflow):
             return of_grainflow
-        for chunk in (1, 2):
+        for chunk in (4,) if system.starts_a_process_per_task else (1, 2):
             system.map(function, items[:24], chunk)
         return of_a_peer
 
@@ -79,9 +80,10 @@ def _unequal(function, count, scale):
 def no_ops(system):
     million = list(range(1_000_000))
     system.map(grains.no_op, million[:100_000], 10_000)
+    few = million[: 50 if system.starts_a_process_per_task else 1000]
 
     def trial(chunk):
-        items = million if chunk or system.chunks_by_itself else million[:1000]
+        items = million if chunk or system.chunks_by_itself else few
         return {"no-ops": len(items) / typical_seconds(lambda: system.map(grains.no_op, items, chunk), items.__eq__)}
 
     return trial
@@ -118,13 +120,15 @@ def small_grains(system):
     return trial
 
 
+def _milliseconds(run, items):
+    for _ in range(10):
+        run()
+    return 1000 * typical_seconds(run, items.__eq__)
+
+
 def round_trip(system):
     items = [0, 1]
-
-    def milliseconds(run):
-        for _ in range(10):
-            run()
-        return 1000 * typical_seconds(run, items.__eq__)
+    milliseconds = functools.partial(_milliseconds, items=items)
 
     def trial(_):
         if isinstance(system, Grainflow):
@@ -141,11 +145,29 @@ def round_trip(system):
     return trial
 
 
+def round_on_six(system):
+    items = list(range(6))
+    if isinstance(system, Grainflow):
+        from common import SpreadJob
+
+        run = SpreadJob(system.client, grains.no_op, items).run
+    else:
+        run = system.job(grains.no_op, items, 1)
+    return lambda _: {"round on 6": _milliseconds(run, items)}
+
+
+def commands(system):
+    words = [str(number) for number in range(1000)]
+    system.echo(words[:20])
+    printed = [f"{word}\n" for word in words]
+    return lambda _: {"commands": len(words) / checked_seconds(lambda: system.echo(words), printed.__eq__)}
+
+
 def arrays(system):
     import numpy as np
 
     items = [np.random.default_rng(seed).random((4 << 20) // 8) for seed in range(48)]
-    system.map_large(grains.no_op, items, 1)
+    system.map_large(grains.no_op, items, 24 if system.starts_a_process_per_task else 1)
 
     def is_right(results):
         return len(results) == len(items) and all(map(np.array_equal, results, items))
@@ -210,21 +232,40 @@ class Case(NamedTuple):
     systems: tuple = EVERYONE
     is_alone: bool = False  # it has a cluster to itself
     most_passes: float = math.inf
+    process_chunks: tuple = ()  # in place of `chunks` and the default, where each task starts a Python
 
 
 CASES = {
-    "coarse": Case(_unequal(grains.coarse, 1000, 1), "coarse", 6, (32, 24, 16, 12, 8, 4, 2, 1)),
-    "fine": Case(_unequal(grains.fine, 10_000, 0.1), "fine", 6, (320, 240, 160, 120, 80, 40, 20, 10, 5)),
-    "no-ops": Case(no_ops, "no-ops", 2, (500_000, 125_000, 31_250, 8000, 2000), more_is_better=True),
-    "small-grains": Case(small_grains, "small grains", 2, (1 / 2, 1 / 8, 1 / 32)),
+    "coarse": Case(
+        _unequal(grains.coarse, 1000, 1),
+        "coarse",
+        6,
+        (32, 24, 16, 12, 8, 4, 2, 1),
+        process_chunks=(167, 84, 56, 32, 16),
+    ),
+    "fine": Case(
+        _unequal(grains.fine, 10_000, 0.1),
+        "fine",
+        6,
+        (320, 240, 160, 120, 80, 40, 20, 10, 5),
+        process_chunks=(1667, 834, 556, 320, 160),
+    ),
+    "round-on-6": Case(round_on_six, "round on 6", 6),
+    "no-ops": Case(
+        no_ops, "no-ops", 2, (500_000, 125_000, 31_250, 8000, 2000), True, process_chunks=(500_000, 125_000, None)
+    ),
+    # In a run of 0.5 s, starting Python alone would take HyperQueue's efficiency to about the threshold.
+    "small-grains": Case(small_grains, "small grains", 2, (1 / 2, 1 / 8, 1 / 32), systems=EVERYONE[:-1]),
+    "commands": Case(commands, "commands", more_is_better=True, systems=("grainflow", "hyperqueue")),
     "arrays": Case(
         arrays,
         "arrays",
         chunks=(4, 2, 1),
         more_is_better=True,
-        systems=("grainflow", "grainflow/unencrypted", "ray", "dask", "parsl", "mpi/arrays", "pool"),
+        systems=("grainflow", "grainflow/unencrypted", "ray", "dask", "parsl", "mpi/arrays", "pool", "hyperqueue"),
+        process_chunks=(24, 12, 4),
     ),
-    "ep": Case(nas_ep, "ep", 2, (64, 8, 1)),  # after the arrays, since it changes the workers' malloc
+    "ep": Case(nas_ep, "ep", 2, (64, 8, 1), process_chunks=(64, 32)),  # after the arrays, as it changes malloc
     "round": Case(round_trip, "round"),  # last on its cluster, since Ray's actors use workers up
     "start": Case(start, "start", systems=("grainflow/embedded", *EVERYONE[1:]), is_alone=True),
     "scale": Case(scale, "64 workers", 6, systems=("grainflow",), is_alone=True, most_passes=2),

@@ -55,6 +55,8 @@ def ep_tally(first_pair):
 @functools.cache
 def _rank():
     """Each worker process takes the first free rank, and with it a pace. No system is told of either."""
+    if "HQ_CPUS" in os.environ:  # HyperQueue starts a process for each task, so there the pace belongs to the core
+        return int(os.environ["HQ_CPUS"])
     for rank in range(len(PACES_S)):
         path = os.path.join(os.environ["TMPDIR"], f"rank-{rank}")
         with contextlib.suppress(FileExistsError):

@@ -21,7 +21,13 @@ from .visit import DONE, FIGURES
 ROOT = Path(__file__).resolve().parents[2]
 RAW = Path(__file__).with_name("figures.json")
 VISIT_LIMIT_S = 300
-PACKAGES = {"ray": ["ray"], "dask": ["distributed"], "parsl": ["parsl"], "mpi": ["mpi4py", "mpich"]}
+PACKAGES = {
+    "ray": ["ray"],
+    "dask": ["distributed"],
+    "parsl": ["parsl"],
+    "mpi": ["mpi4py", "mpich"],
+    "hyperqueue": ["hyperqueue"],
+}
 
 
 class VisitFailed(Exception):
@@ -45,11 +51,16 @@ def chunks_to_try(case, system, number, so_far, is_quick=False):
     """In pass `number`, counted from 0. None is the default, which can take a hundred times as long as the best."""
     if family(system) == "grainflow" or not case.chunks:
         return [None]
+    own_chunks = SYSTEMS[system].starts_a_process_per_task and case.process_chunks
     if is_quick:
-        return [case.chunks[len(case.chunks) // 2]]
+        return [own_chunks[1] if own_chunks else case.chunks[len(case.chunks) // 2]]
     chunks_by_itself = SYSTEMS[system].chunks_by_itself  # otherwise its default is a chunk of 1
     if not (ranked := so_far.ranked(case.figure, system, case.more_is_better)):
-        return [*(chunk for chunk in case.chunks if chunk != 1 or chunks_by_itself), None]
+        return (
+            list(own_chunks)
+            if own_chunks
+            else [*(chunk for chunk in case.chunks if chunk != 1 or chunks_by_itself), None]
+        )
     chunks = [leader.chunk for leader in ranked[: 2 if number == 1 else 1]]
     return [*chunks, None] if chunks_by_itself and None not in chunks else chunks
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullLocator
 
-from .rows import COLUMNS, ROWS
+from .rows import COLUMNS, PEERS, ROWS
 from .systems import SYSTEMS
 
 OURS, TUNED, DEFAULT = "#d95f02", "#44617b", "#c3ced8"
@@ -16,13 +16,14 @@ PANELS = {
     "fine": "Unequal workers, 0.2 to 0.7 ms: % over the ideal",
     "no-ops": "No-ops a second",
     "small grains": "Smallest grain for 90% efficiency, µs",
-    "round": "A round of no-ops, ms",
-    "arrays": "4 MiB arrays, not encrypted, MB/s",
+    "round": "A round of no-ops on 2 workers, ms",
+    "arrays": "4 MiB arrays on one host, MB/s",
     "start": "Start to first result, s",
     "memory": "Idle memory, MB",
     "ep": "NAS EP class W, s",
 }
 BALANCE = "coarse", "fine"
+OUTLIER = 5  # times the median of a panel
 
 
 def _row(figure):
@@ -34,11 +35,12 @@ def _excess(ratio):
 
 
 def _bars(axes, row, figures):
-    """The axis fits the best figures. A default that is far worse runs off it, and has its number."""
+    """The axis fits the best figures. A figure that is far worse runs off it, and has its number."""
     length = _excess if row.figure in BALANCE else float
     show = (lambda value: f"{_excess(value):,.1f}") if row.figure in BALANCE else row.show
     best = row.best(figures)
-    edge = 1.3 * max((length(choice.value) for choice in best.values() if math.isfinite(choice.value)), default=1)
+    lengths = [length(choice.value) for choice in best.values() if math.isfinite(choice.value)] or [1]
+    edge = 1.3 * max(each for each in lengths if row.more_is_better or each <= OUTLIER * abs(median(lengths)))
     for place, name in enumerate(COLUMNS):
         if name not in best:
             continue
@@ -61,7 +63,7 @@ def comparison(figures, path):
     picture = Figure(figsize=(12, 9), layout="constrained")
     for axes, figure in zip(picture.subplots(3, 3).flat, PANELS, strict=True):
         _bars(axes, _row(figure), figures)
-    keys = {OURS: "grainflow, not tuned", DEFAULT: "a peer's default", TUNED: "its best chunk size"}
+    keys = {OURS: "grainflow, at its defaults", DEFAULT: "a peer's default", TUNED: "its best chunk size"}
     handles = [Patch(color=colour, label=label) for colour, label in keys.items()]
     picture.legend(handles=handles, loc="outside upper center", ncols=3, frameon=False)
     picture.savefig(path, dpi=100)
@@ -70,7 +72,7 @@ def comparison(figures, path):
 def chunk_sizes(figures, path):
     picture = Figure(figsize=(11, 4), layout="constrained")
     for axes, figure in zip(picture.subplots(1, 2), BALANCE, strict=True):
-        for name, colour in zip(list(COLUMNS)[1:], ("C0", "C2", "C4", "C7", "C9"), strict=True):
+        for name, colour in zip(PEERS, ("C0", "C2", "C4", "C7", "C9", "C5"), strict=True):
             samples = figures.samples(figure, name)
             if None in samples and not SYSTEMS[name].chunks_by_itself:
                 samples[1] = samples[None]
@@ -78,7 +80,7 @@ def chunk_sizes(figures, path):
             excesses = [_excess(median(samples[chunk])) for chunk in chunks]
             axes.plot(chunks, excesses, "o-", color=colour, label=COLUMNS[name], markersize=4)
         if ours := figures.default(figure, "grainflow"):
-            axes.axhline(_excess(ours.value), color=OURS, linewidth=2.5, label="grainflow, not tuned")
+            axes.axhline(_excess(ours.value), color=OURS, linewidth=2.5, label="grainflow, at its defaults")
         axes.update_datalim([(1, 10)])  # a logarithmic axis needs a point, even before any peer has run
         axes.set(xscale="log", yscale="log")
         for axis in (axes.xaxis, axes.yaxis):
@@ -88,5 +90,5 @@ def chunk_sizes(figures, path):
         axes.set_xlabel("grains in a chunk")
         axes.set_title(PANELS[figure], loc="left", size=10)
         axes.grid(axis="y", alpha=0.25)
-    picture.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    picture.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7, frameon=False)
     picture.savefig(path, dpi=100)

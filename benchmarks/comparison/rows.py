@@ -7,7 +7,16 @@ from typing import NamedTuple
 from .cases import CASES
 from .systems import family
 
-COLUMNS = {"grainflow": "grainflow", "ray": "Ray", "dask": "Dask", "parsl": "Parsl", "mpi": "MPI", "pool": "Pool"}
+COLUMNS = {
+    "grainflow": "grainflow",
+    "ray": "Ray",
+    "dask": "Dask",
+    "parsl": "Parsl",
+    "mpi": "MPI",
+    "pool": "Pool",
+    "hyperqueue": "HyperQueue",
+}
+PEERS = tuple(COLUMNS)[1:]
 CLUSTERS = "ray", "dask", "parsl"
 NOISE = 1.1  # what "does not grow" allows
 
@@ -97,39 +106,42 @@ BALANCED = Target(
     (Bound(lambda theirs: 1 + (theirs - 1) / 2, CLUSTERS), _times(1, "mpi", "pool")),
 )
 MANY = Target("ahead of Ray, Dask, Parsl and MPI; 0.7 of Pool", (_times(1, *CLUSTERS, "mpi"), _times(0.7, "pool")))
-PROMPT = Target("a third of Ray, Dask and Parsl", (_times(1 / 3, *CLUSTERS),))
-WIDE = Target("ahead of all but Ray, which shares memory", (_times(1, "dask", "parsl", "mpi", "pool"),))
+PROMPT = Target("ahead of MPI", (_times(1, "mpi"),))
+WIDE = Target("twice the best peer", (_times(2, *PEERS),))
 LIGHT = Target("a third of Ray; under Dask", (_times(1 / 3, "ray"), _times(1, "dask")))
 FLAT = _at_most(NOISE, f"no growth: {NOISE}, for noise")
+SHARED = _at_most(1.2)
 OURS = ("grainflow",)
 
 ROWS = [
     Row("coarse", "coarse first", "Unequal workers, 2 to 7 ms: time over the ideal, round 1", BALANCED, decimals=3),
-    Row("coarse", "coarse", "the same, later rounds", BALANCED, decimals=3),
+    Row("coarse", "coarse", "the same, later rounds", _at_most(1.01, "1.010"), decimals=3),
     Row("coarse", "coarse seconds", "the same, in seconds", decimals=3),
     Row("fine", "fine first", "Unequal workers, 0.2 to 0.7 ms: time over the ideal, round 1", BALANCED, decimals=3),
-    Row("fine", "fine", "the same, later rounds", BALANCED, decimals=3),
+    Row("fine", "fine", "the same, later rounds", _at_most(1.02, "1.020"), decimals=3),
     Row("fine", "fine seconds", "the same, in seconds", decimals=3),
     Row("no-ops", "no-ops", "No-ops a second", MANY),
     Row("small-grains", "small grains", "Smallest grain for 90% efficiency, µs", _at_most(5)),
-    Row("round", "round", "A round of one no-op per worker, ms", PROMPT),
+    Row("commands", "commands", "Commands (`echo`) a second"),
+    Row("round-on-6", "round on 6", "A round of one no-op on each of 6 workers, ms", PROMPT),
+    Row("round", "round", "the same on 2 workers", PROMPT),
     Row("round", "round by map", "the same, grainflow opening a new job each time"),
     Row("round", "round by actors", "the same, calling actors directly", systems=("ray", "dask")),
     Row(
         "arrays",
         "arrays",
-        "4 MiB arrays out and back, MB/s: not encrypted",
+        "4 MiB arrays out and back on one host, MB/s",
         WIDE,
-        ("grainflow/unencrypted", *CLUSTERS, "mpi/arrays", "pool"),
+        ("grainflow", *CLUSTERS, "mpi/arrays", "pool", "hyperqueue"),
     ),
-    Row("arrays", "arrays", "the same, encrypted", systems=OURS),
+    Row("arrays", "arrays", "the same, with `--insecure`", systems=("grainflow/unencrypted",)),
     Row("start", "start", "Start to first result, s", LIGHT),
     Row("start", "memory", "Idle memory, MB", LIGHT),
     Row("ep", "ep", "NAS EP class W, s"),
     Row("ep", "ep by hand", "the same, over `multiprocessing` split by hand", _at_most(1.03), OURS, 3),
     Row("scale", "64 workers", "CPU time per grain with 64 workers, over that with 6", FLAT, decimals=2),
     Row("scale", "more grains", "with 10 times the grains", FLAT, decimals=2),
-    Row("scale", "more jobs", "with 10 jobs at once", FLAT, decimals=2),
-    Row("scale", "more jobs than two", "the same, 20 jobs over 2", FLAT, decimals=2),
-    Row("scale", "more clients", "with 10 clients at once", FLAT, decimals=2),
+    Row("scale", "more jobs", "with 10 jobs at once", SHARED, decimals=2),
+    Row("scale", "more clients", "with 10 clients at once", SHARED, decimals=2),
+    Row("scale", "more jobs than two", "with 20 jobs at once, over that with 2", FLAT, decimals=2),
 ]

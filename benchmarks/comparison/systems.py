@@ -8,15 +8,20 @@ import contextlib
 import functools
 import itertools
 import os
+import pickle
+import signal
 import sys
+import tempfile
+import time
 import warnings
+from pathlib import Path
 from typing import ClassVar
 
 from . import grains
 
 
 class System:
-    chunks_by_itself = False
+    chunks_by_itself = starts_a_process_per_task = False
     environment: ClassVar = {}
 
     @staticmethod
@@ -48,6 +53,11 @@ class Grainflow(System):
     def job(self, function, items, chunk):
         job = self.client.job(function, items)
         return lambda: job.run().results
+
+    def echo(self, words):
+        import grainflow as gf
+
+        return [done.stdout for done in self.client.map(gf.command(["echo", "{}"]), words)]
 
 
 class GrainflowUnencrypted(Grainflow):
@@ -160,6 +170,63 @@ class MpiForArrays(Mpi):
     environment: ClassVar = Mpi.environment | {"MPI4PY_FUTURES_USE_PKL5": "1"}
 
 
+class HyperQueue(Tasks):
+    """The server and the worker that its Python package embeds. One worker has all the cores, as on a real node.
+
+    A task is a process and returns no value, so items and results go through files, which the seal keeps in memory.
+    """
+
+    starts_a_process_per_task = True
+    POLL_S, PATIENCE_S = 0.002, 10
+
+    def __init__(self, workers):
+        import multiprocessing
+
+        from hyperqueue import Client, Job
+
+        # The worker forks for every task, which would be slow in this process once it holds a case's data.
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        context.Process(target=self._serve, args=(workers, theirs), daemon=True).start()
+        theirs.close()
+        self._job, self._client = Job, Client(ours.recv())
+
+    @staticmethod
+    def _serve(workers, pipe):
+        from hyperqueue.cluster import LocalCluster, WorkerConfig
+
+        cluster = LocalCluster(worker_config=WorkerConfig(cores=workers))
+        pipe.send(cluster.cluster.server_dir)
+        signal.pause()
+
+    def run_tasks(self, function, items, *leading):
+        # `job.function` would also start a Python for each task, and import all of hyperqueue in it.
+        with tempfile.TemporaryDirectory() as folder:
+            job, paths = self._job(), [Path(folder, str(index)) for index in range(len(items))]
+            for item, path in zip(items, paths, strict=True):
+                path.write_bytes(pickle.dumps((function, *leading, item), pickle.HIGHEST_PROTOCOL))
+                job.program([sys.executable, "-m", f"{__package__}.task", str(path)], stdout=None, stderr=None)
+            return list(map(pickle.loads, self._outputs(job, [path.with_suffix(".result") for path in paths])))
+
+    def echo(self, words):
+        with tempfile.TemporaryDirectory() as folder:
+            job, paths = self._job(), [Path(folder, str(index)) for index in range(len(words))]
+            for word, path in zip(words, paths, strict=True):
+                job.program(["echo", word], stdout=str(path), stderr=None)
+            return [output.decode() for output in self._outputs(job, paths)]
+
+    def _outputs(self, job, paths):
+        """Watches the files, because `wait_for_jobs` looks only once a second. That call still reports a failure."""
+        submitted = self._client.submit(job)
+        for path in paths:
+            until_s = time.monotonic() + self.PATIENCE_S
+            while not (path.exists() and path.stat().st_size) and time.monotonic() < until_s:
+                time.sleep(self.POLL_S)
+            if time.monotonic() >= until_s:
+                self._client.wait_for_jobs([submitted])
+            yield path.read_bytes()
+
+
 class Pool(System):
     chunks_by_itself = True
 
@@ -183,6 +250,7 @@ SYSTEMS = {
     "mpi": Mpi,
     "mpi/arrays": MpiForArrays,
     "pool": Pool,
+    "hyperqueue": HyperQueue,
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -36,14 +37,16 @@ def figures_of(figure, *values):
 @pytest.mark.parametrize(
     ("figure", "values", "expected"),
     [
-        ("coarse", (1.02, 1.1, 1.2, 1.3, 1.1, 1.02), "met"),
-        ("coarse", (1.06, 1.1, 1.2, 1.3, 1.1, 1.07), "**missed**: needs 1.050"),
-        ("coarse", (1.06, 1.1, 1.2, 1.3, 1.1, 1.03), "**missed**: needs 1.030; Pool wins"),
+        ("coarse first", (1.02, 1.1, 1.2, 1.3, 1.1, 1.02), "met"),
+        ("coarse first", (1.06, 1.1, 1.2, 1.3, 1.1, 1.07), "**missed**: needs 1.050"),
+        ("coarse first", (1.06, 1.1, 1.2, 1.3, 1.1, 1.03), "**missed**: needs 1.030; Pool wins"),
         ("no-ops", (8e6, 6e6, 4e6, 1e6, 3e6, 11e6), "met; Pool wins"),
         ("no-ops", (5e6, 6e6, 4e6, 1e6, 3e6, 10e6), "**missed**: needs 7.00 M; Ray and Pool win"),
-        ("arrays", (900, 2000, 800, 100, 850, 500), "met; Ray wins"),
-        ("round", (0.5, 3), "not known without Dask and Parsl"),
-        ("round", (1.5, 3), "**missed**: needs 1"),
+        ("coarse", (1.02, 1.1), "**missed**: needs 1.010"),
+        ("arrays", (4000, 2000, 800, 100, 850, 500, 200), "met"),
+        ("arrays", (900, 2000, 800, 100, 850, 500, 950), "**missed**: needs 4,000; Ray and HyperQueue win"),
+        ("round", (0.5, 3), "not known without MPI"),
+        ("round on 6", (1.5, 3, 9, 3, 1), "**missed**: needs 1; MPI wins"),
         ("small grains", (math.inf,), "**missed**: needs 5"),
         ("memory", (), "not measured"),
     ],
@@ -53,10 +56,10 @@ def test_a_verdict_follows_from_the_figures(figure, values, expected):
 
 
 def test_a_peer_is_shown_twice_and_judged_at_its_best():
-    figures = figures_of("coarse", 1.06, 2.5)
+    figures = figures_of("coarse first", 1.06, 2.5)
     for chunk, ratio in ((8, 1.01), (16, 1.2), (4, 1.05), (8, 1.3), (16, 1.0)):  # 4 was tried only once
-        figures.add("ray", chunk, {"coarse": ratio})
-    line = page.table(figures, [row_of("coarse")]).splitlines()[-1]
+        figures.add("ray", chunk, {"coarse first": ratio})
+    line = page.table(figures, [row_of("coarse first")]).splitlines()[-1]
     assert "| 1.060 | 2.500<br>1.100 (16) | ? |" in line
     assert line.endswith("| **missed**: needs 1.050 |")
 
@@ -69,6 +72,18 @@ def test_the_first_pass_sweeps_and_later_ones_repeat_the_leaders():
             figures.add("ray", chunk, {"ep": {64: 2, 8: 1, None: 3}[chunk]})
     assert tried == [[64, 8, None], [8, 64], [8]]
     assert measuring.chunks_to_try(case, "grainflow", 0, figures) == [None]
+
+
+def test_a_system_that_starts_a_process_for_each_task_gets_larger_chunks():
+    case = CASES["fine"]
+    assert measuring.chunks_to_try(case, "hyperqueue", 0, Figures()) == list(case.process_chunks)
+    assert max(case.process_chunks) > max(case.chunks) and None not in case.process_chunks
+
+
+def test_a_stored_task_leaves_its_result_beside_it(tmp_path):
+    (tmp_path / "0").write_bytes(pickle.dumps((divmod, 7, 2)))
+    subprocess.run([sys.executable, "-m", "comparison.task", tmp_path / "0"], cwd=ROOT / "benchmarks", check=True)
+    assert pickle.loads((tmp_path / "0.result").read_bytes()) == (3, 1)
 
 
 def test_a_sweep_stops_when_it_is_hopeless_but_still_tries_the_default():
