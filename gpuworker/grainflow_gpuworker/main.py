@@ -11,7 +11,6 @@ import sys
 
 from msgspec.structs import replace
 
-from grainflow_gpuworker.gang import addresses
 from grainflow_gpuworker.host import echo
 from grainflow_gpuworker.host.discovery import find_slots
 from grainflow_gpuworker.host.slots import Slot
@@ -19,6 +18,7 @@ from grainflow_gpuworker.host.supervised import SupervisedSlot
 from grainflow_gpuworker.host.supervisor import Supervisor
 from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
+from grainflow_protocol.transfer import addresses
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.keys import Keys
 from grainflow_protocol.wire.messages import plain_text

@@ -18,9 +18,10 @@ from numpy.testing import assert_array_equal
 
 import grainflow as gf
 from clusters import TOKEN
-from grainflow_gpuworker.gang import addresses, exchange, links, rendezvous
+from grainflow_gpuworker.gang import exchange, links, rendezvous
 from grainflow_gpuworker.gang.matching import Matcher
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, PROC_NULL, CommError, Request
+from grainflow_protocol.transfer import addresses, gate
 from grainflow_protocol.wire.keys import derive_keys
 from relay import Relay
 from thread_gangs import LOOPBACK, ThreadGang, run
@@ -403,7 +404,7 @@ def routes_after_talking(comm):
 
 
 def card_of(gang, rank):
-    return msgspec.msgpack.decode(gang.cards[rank], type=rendezvous.Card)
+    return msgspec.msgpack.decode(gang.cards[rank], type=gate.Card)
 
 
 def redirect(gang, rank, address):
@@ -425,7 +426,7 @@ def test_one_listener_is_enough_for_a_pair(settings, routes):
 
 @pytest.mark.parametrize("obstacle", ["refuses", "drops", "is silent"])
 def test_a_pair_that_cannot_connect_is_relayed(obstacle, monkeypatch):
-    monkeypatch.setattr(rendezvous, "CONNECT_S", 0.2)
+    monkeypatch.setattr(gate, "CONNECT_S", 0.2)
     monkeypatch.setattr(rendezvous, "ANSWER_S", 0.2 if obstacle == "is silent" else 600)
     with socket.socket() as wall, socket.socket() as filler, ThreadGang(2, LOOPBACK) as gang:
         wall.bind(("127.0.0.1", 0))
@@ -447,7 +448,7 @@ def test_another_gang_or_token_is_refused(name, has_card):
         stranger.linger = 0
         if "keys" in options:
             old_card = msgspec.structs.replace(card, secret=b"old")
-            server_secret = rendezvous._server_secret(options["keys"], card if has_card else old_card)
+            server_secret = gate.server_secret(options["keys"], card if has_card else old_card)
             keys = derive_keys("another " + TOKEN) if has_card else options["keys"]
             stranger.curve_serverkey = zmq.curve_public(server_secret)
             stranger.curve_publickey, stranger.curve_secretkey = keys.peer_public, keys.peer_secret

@@ -8,15 +8,16 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from grainflow_gpuworker.backends.base import Backend
-from grainflow_gpuworker.gang import addresses
 from grainflow_gpuworker.gang.collectives import Collectives
 from grainflow_gpuworker.gang.comm import GangComm
 from grainflow_gpuworker.gang.encoding import Packer
 from grainflow_gpuworker.gang.exchange import Exchange
 from grainflow_gpuworker.gang.links import Links
 from grainflow_gpuworker.gang.nccl import NcclCollectives, NcclExchange
-from grainflow_gpuworker.gang.rendezvous import Card, Rendezvous
+from grainflow_gpuworker.gang.rendezvous import Rendezvous
 from grainflow_protocol.comm import Comm, CommError
+from grainflow_protocol.transfer import addresses
+from grainflow_protocol.transfer.gate import Card
 from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.keys import Keys
 

@@ -12,13 +12,14 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from grainflow_gpuworker.backends.base import Backend, order_of
-from grainflow_gpuworker.gang import addresses, frames
+from grainflow_gpuworker.gang import frames
 from grainflow_gpuworker.gang.collectives import Collectives
 from grainflow_gpuworker.gang.encoding import Packer
 from grainflow_gpuworker.gang.exchange import LAST_PROBE_S, Exchange, Incoming, Outgoing, Receive
 from grainflow_gpuworker.gang.links import Links
 from grainflow_protocol import values
 from grainflow_protocol.errors import DeviceError
+from grainflow_protocol.transfer import addresses
 
 if TYPE_CHECKING:
     from grainflow_gpuworker.backends.cuda.nccl import Nccl

@@ -1,4 +1,4 @@
-"""Where a rank listens for the others, and what it tells them to dial."""
+"""Where a process listens for direct links, and what it tells others to dial."""
 
 from __future__ import annotations
 
