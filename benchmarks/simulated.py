@@ -1,5 +1,6 @@
 """The real scheduler in virtual time, for cases too long or too large for real processes."""
 
+import gc
 import random
 from statistics import mean
 
@@ -16,18 +17,17 @@ def long_grains():
 
 
 def large_cluster():
+    """The broker is charged the CPU time that its scheduler takes here. Sockets and encryption are not in that."""
     draw = random.Random(0)
-    paces = [draw.uniform(0.0002, 0.0007) for _ in range(1000)]
-    costs_s = []
-    for count, dearer in ((1_000_000, 10), (10_000_000, 1)):  # rounds of the same length
-        world = cases.cluster([pace * dearer for pace in paces])
-        (outcome,) = cases.play(world, Work(count, stride=64 // dearer), 1)
-        costs_s.append(world.broker.cpu_s / world.broker.scheduler.dispatcher.batch_count)
-    report("1,000 workers, 10,000,000 grains: round 1", f"{outcome.ratio:.3f}", 1.03, outcome.ratio <= 1.03)
-    figure = (
-        f"{costs_s[1] * 1e6:.0f} µs, and {costs_s[0] * 1e6:.0f} µs with a tenth of the grains, each ten times as long"
-    )
-    report("the scheduler's CPU time per batch", figure, "no growth", costs_s[1] < 1.2 * costs_s[0])
+    world = cases.cluster([draw.uniform(0.0002, 0.0007) for _ in range(1000)], charges_broker=True)
+    gc.disable()  # the broker would be charged for collecting the objects of all the workers
+    outcomes = cases.play(world, Work(10_000_000, stride=64), 2)
+    gc.enable()
+    for number, outcome in enumerate(outcomes, 1):
+        report(f"1,000 workers, 10,000,000 grains: round {number}", f"{outcome.ratio:.3f}", 1.03, outcome.ratio <= 1.03)
+    batches = world.broker.scheduler.dispatcher.batch_count
+    cost_ms = world.broker.cpu_s / batches * 1000
+    report("the scheduler's CPU time per batch", f"{cost_ms:.3f} ms, for {batches:,}", "0.1 ms", cost_ms <= 0.1)
 
 
 if __name__ == "__main__":

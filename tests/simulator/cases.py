@@ -20,8 +20,8 @@ def ideal_s(world, work):
     return total / sum(host.lanes / host.grain_s for host in world.hosts if not host.is_gone)
 
 
-def cluster(paces, seed=0, *, jitter=0.02, **details):
-    world = World(seed, jitter=jitter, is_checked=len(paces) < 20)
+def cluster(paces, seed=0, *, jitter=0.02, charges_broker=False, **details):
+    world = World(seed, jitter=jitter, is_checked=len(paces) < 20, charges_broker=charges_broker)
     for grain_s in paces:
         world.add_host(grain_s, **details)
     return world

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import deque
 
 from grainflow_broker.core.scheduler import Scheduler
 from grainflow_protocol.wire import features
@@ -10,35 +11,54 @@ from grainflow_protocol.wire.messages import Goodbye, Welcome
 
 SILENCE_S = 1.0
 _REDIAL_S = 0.1
+_FRAMES_PER_PASS = 64  # as in the server
 
 
 class Broker:
+    """It takes no time, unless the world charges it its real CPU time. Then frames wait, and are served in passes."""
+
     def __init__(self, world, cache_bytes):
         self.scheduler = Scheduler(SILENCE_S, first_handle=world.new_id() << 20, cache_bytes=cache_bytes)
         self.cpu_s = 0.0
-        self._clock = float if world.is_checked else time.thread_time  # a system call, so only where it is reported
+        self._clock = time.thread_time if world.charges_broker else float
         self._world = world
         self._tick_due_s = None
+        self._waiting = deque()
+        self._is_busy = False
 
     def call(self, method, *arguments):
+        self._waiting.append((method, arguments))
+        if not self._is_busy:
+            self._serve()
+
+    def _serve(self):
         world, scheduler = self._world, self.scheduler
-        if world.broker is not self:
+        self._is_busy = False
+        if world.broker is not self or not self._waiting:
             return
         began_s = self._clock()
-        method(*arguments, world.now_s)
-        output = []
-        while more := scheduler.take_output(world.now_s):
-            output += more
+        for _ in range(min(len(self._waiting), _FRAMES_PER_PASS)):
+            method, arguments = self._waiting.popleft()
+            method(*arguments, world.now_s)
+        output = scheduler.take_output(world.now_s)
         tick_s = scheduler.tick_s(world.now_s)
-        self.cpu_s += self._clock() - began_s
-        for wire, frames in output:
-            for frame in frames:
-                world.sent_crc = zlib.crc32(frame, world.sent_crc)
-            wire.carry(frames, to_broker=False)
+        self.cpu_s += (spent_s := self._clock() - began_s)
+        if spent_s:
+            self._is_busy = True
+            world.after(spent_s, self._send, output)
+            world.after(spent_s, self._serve)
+        else:
+            self._send(output)
         if tick_s is not None and (self._tick_due_s is None or world.now_s + 2 * tick_s < self._tick_due_s):
             self._tick_due_s = world.now_s + tick_s
-            world.after(tick_s, self._tick, self._tick_due_s)
+            world.after(tick_s + spent_s, self._tick, self._tick_due_s)
         world.check()
+
+    def _send(self, output):
+        for wire, frames in output:
+            for frame in frames:
+                self._world.sent_crc = zlib.crc32(frame, self._world.sent_crc)
+            wire.carry(frames, to_broker=False)
 
     def _tick(self, due_s):
         if due_s == self._tick_due_s:

@@ -15,7 +15,10 @@ from simulator.network import Broker
 
 
 class World:
-    def __init__(self, seed=0, *, jitter=0.0, is_checked=True, cache_bytes=limits.BROKER_CACHE_BYTES):
+    def __init__(
+        self, seed=0, *, jitter=0.0, is_checked=True, charges_broker=False, cache_bytes=limits.BROKER_CACHE_BYTES
+    ):
+        self.charges_broker = charges_broker  # its real CPU time passes, so no two histories are the same
         self.random = random.Random(seed)
         self.now_s = 0.0
         self.reading_s = 0.0  # how long a client takes to answer a pull

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from grainflow_broker.core import status
+from grainflow_broker.core.balance.forecast import sweep_s
 from grainflow_broker.core.control import gangs, hosts, migration
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
@@ -65,6 +66,7 @@ class Scheduler:
         self._membership = Membership(cluster, lifecycle, assigner, self._faults, self._gangs, departures, silence_s)
         self._provisioner = Provisioner(cluster, assigner)
         self._silence_s = silence_s
+        self._ticked_s = 0.0
         self._unsent: dict[Connection, None] = {}
 
     def receive(self, address: Hashable, frame: Buffer, now_s: float) -> None:
@@ -116,16 +118,21 @@ class Scheduler:
 
     def tick_s(self, now_s: float) -> float | None:
         """How soon `tick` is due. `None`: not until something else happens."""
+        if self.dispatcher.has_backlog:
+            return 0.0
         running, has_deadlines = self.cluster.running, self._stopper.watched or self._membership.missing
         if not running:
             is_waiting = self._lifecycle.suspended or self.cluster.jobs  # a round may be waiting for state to move
             return 4 * _SHORTEST_TICK_S if has_deadlines else 1.0 if is_waiting else None
         if has_deadlines or self.placement.is_active or len(running) > _MANY_JOBS or self.dispatcher.has_unmet_demand:
             age_s = now_s - next(reversed(running.values())).started_s
-            return min(max(age_s / 200, _SHORTEST_TICK_S, len(self.cluster.workers) * 2e-5), _LONGEST_TICK_S)
+            return min(max(age_s / 200, _SHORTEST_TICK_S, sweep_s(len(self.cluster.workers))), _LONGEST_TICK_S)
         return _LONGEST_TICK_S  # each tick takes a core from some worker, where they share a host
 
     def tick(self, now_s: float) -> None:
+        if self.dispatcher.has_backlog and now_s < self._ticked_s + _LONGEST_TICK_S:
+            return  # this tick is only for `take_output` to go on with it
+        self._ticked_s = now_s
         self._membership.remove_missing(now_s)
         if self.cluster.restarting:
             self._departures.tick(now_s)

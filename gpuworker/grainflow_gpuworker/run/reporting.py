@@ -262,7 +262,9 @@ class Reporter:
         waited_s = now_s - batch.reported_s
         if batch.job.spec.in_order:
             return waited_s >= _REPORT_IN_ORDER_S
-        return waited_s >= _LATEST_REPORT_S or min(waited_s, now_s - self._reported_s) >= _REPORT_S
+        # A broker with many workers sends longer batches, in order to hear from each less often.
+        interval_s = max(_REPORT_S, 1.4 * batch.message.expected_s) if batch.job.pace_s < _REPORT_S / 4 else _REPORT_S
+        return waited_s >= _LATEST_REPORT_S or min(waited_s, now_s - self._reported_s) >= interval_s
 
     def report(self, batch: ActiveBatch, now_s: float, *, stuck: bool = False) -> None:
         job = batch.job

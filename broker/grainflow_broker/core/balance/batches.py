@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 
-from grainflow_broker.core.balance.forecast import Forecast
+from grainflow_broker.core.balance.forecast import Forecast, sweep_s
+from grainflow_broker.core.state.grains import SentBatch
 from grainflow_broker.core.state.model import Assignment, Job, Round
 from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.spans import Span
 
 _SHORTEST_S = 0.004
 _SHORTEST_IN_ORDER_S = 0.001
 _LONGEST_S = 0.14
 _LONGEST_IN_ORDER_S = 0.025  # someone is reading these results as they come
+_SWEEPS = 7  # among many workers a batch lasts this many sweeps, so that the broker is mostly idle
+_LONGEST_OF_ALL_S = 0.7
+_FIRST_PARTS = 16
 _LONG_GRAIN_S = 1.0
 _MOST_SENT_BATCHES = 32
 _MOST_GRAINS = 1 << 20
@@ -29,6 +34,8 @@ def wants_more(assignment: Assignment) -> bool:
         return True
     if not assignment.pace.is_measured:
         return False
+    if len(share.sent) == 1:
+        return True
     work_behind_first = share.sent_work() - next(iter(share.sent.values())).work
     return work_behind_first * assignment.pace.seconds < 1.5 * timing.latency_s
 
@@ -47,9 +54,11 @@ def is_worth_queueing(assignment: Assignment, forecast: Forecast, index: int, no
     return grain_s < 20 * assignment.worker.timing.round_trip_s or free_s + 3 * grain_s < forecast.end_s
 
 
-def batch_stop(assignment: Assignment, round: Round, forecast: Forecast, start: int, stop: int, now_s: float) -> int:
-    """Where the next batch ends, given that the grains from `start` to `stop` are the worker's to take."""
-    job, lanes = assignment.job, assignment.lanes
+def batch_stop(
+    assignment: Assignment, round: Round, forecast: Forecast, span: Span, allowance: int, now_s: float
+) -> int:
+    """Where the next batch ends, given that the grains of `span` are the worker's to take."""
+    job, lanes, (start, stop) = assignment.job, assignment.lanes, span
     count = _COLLECTED_AT_ONCE if round.spec.collect else _count_by_time(assignment, forecast, start, stop, now_s)
     if job.homes.init_s and job.homes.of(start) is not assignment:
         count = int(min(count, _LONGEST_S / job.homes.init_s))
@@ -59,18 +68,21 @@ def batch_stop(assignment: Assignment, round: Round, forecast: Forecast, start: 
         # What an earlier job measured may be far off, and one worker must not take all that there is.
         count = min(count, max(lanes, math.ceil(job.grains.unsent.count / len(forecast.assignments))))
     if grain_bytes := _grain_bytes(job, round):
-        count = min(count, int(result_allowance(job, round, forecast) / grain_bytes))
+        count = min(count, int(allowance / grain_bytes))
     return min(stop, start + min(max(count, 1), _MOST_GRAINS))
 
 
 def _count_by_time(assignment: Assignment, forecast: Forecast, start: int, stop: int, now_s: float) -> int:
     """Batches shrink as the round nears its end, so that little is committed when it matters."""
-    if not assignment.pace.seconds:
-        return 0
     job = assignment.job
+    if not assignment.pace.seconds:
+        # Among many workers, the answer to a first grain is slow to come. What takes too long is given back.
+        is_worth_a_guess = forecast.sweep_s > _SHORTEST_S and not job.spec.in_order
+        return (stop - start) // _FIRST_PARTS if is_worth_a_guess else 0
     free_s, pace = forecast.timing(assignment, now_s)
-    shortest_s = max(_SHORTEST_S, assignment.timing.latency_s / 2)
+    shortest_s = max(_SHORTEST_S, assignment.timing.latency_s / 2, forecast.sweep_s)
     longest_s = _LONGEST_IN_ORDER_S if job.spec.in_order else _LONGEST_S
+    longest_s = max(longest_s, min(_SWEEPS * forecast.sweep_s, _LONGEST_OF_ALL_S))
     # The time that is left over must be enough to make up for a wrong estimate.
     part = 0.7 if assignment.pace.is_steady else 0.5 if job.rounds_run else 0.4
     seconds = max(shortest_s, min(part * (forecast.end_s - free_s), longest_s))
@@ -82,22 +94,24 @@ def _count_by_time(assignment: Assignment, forecast: Forecast, start: int, stop:
     return int(job.costs.index_after(start, seconds / pace)) - start
 
 
+def expected_s(assignment: Assignment, batch: SentBatch[Round]) -> float:
+    """A worker gives back the rest of a batch that takes far longer than this. 0: there is no limit."""
+    if assignment.pace.seconds or batch.remaining.count <= assignment.lanes:
+        return min(batch.work * assignment.pace.seconds, 1e9)
+    return 2 * sweep_s(len(assignment.job.assignments))
+
+
 def _grain_bytes(job: Job, round: Round) -> float:
     return job.homes.state_bytes if round.spec.collect else job.results.result_bytes
 
 
-def _window_bytes(job: Job, round: Round, forecast: Forecast) -> float:
+def result_allowance(job: Job, round: Round, forecast: Forecast, index: int) -> int:
+    """The bytes of results that a batch from this grain on may make. 0: the client has given no credit for more."""
+    grain_bytes, results = _grain_bytes(job, round), job.results
     # Results so large that two per lane overflow the window must still keep every lane busy.
-    largest = min(max(_grain_bytes(job, round), job.results.value_bytes), limits.PAYLOAD_BYTES)
-    return max(job.spec.window_bytes, 2 * forecast.lanes * largest)
-
-
-def result_allowance(job: Job, round: Round, forecast: Forecast) -> int:
-    return int(_window_bytes(job, round, forecast) / (2 * len(forecast.assignments) + 2)) + limits.KIB
-
-
-def has_credit(job: Job, round: Round, forecast: Forecast, index: int) -> bool:
-    if index == job.results.wanted:
-        return True
-    on_the_way = (job.grains.undelivered.count - job.grains.unsent.count) * _grain_bytes(job, round)
-    return job.results.unread_bytes + on_the_way < _window_bytes(job, round, forecast)
+    largest = min(max(grain_bytes, results.value_bytes), limits.PAYLOAD_BYTES)
+    window_bytes = max(job.spec.window_bytes, 2 * forecast.lanes * largest)
+    on_the_way = (job.grains.undelivered.count - job.grains.unsent.count) * grain_bytes
+    if results.unread_bytes + on_the_way >= window_bytes and index != results.wanted:
+        return 0
+    return int(window_bytes / (2 * len(forecast.assignments) + 2)) + limits.KIB

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
+from functools import cached_property
 
 from grainflow_broker.core.state.model import Assignment, Job, Round
 
 _UNKNOWN_PACE_S = 0.001
 _LEAST_MARGIN_S = 0.0005
 _MARGIN = 0.002  # of the round: smaller gains are noise
-_WORKERS_PER_USE = 16
+_FEW_WORKERS = 16  # for these, a forecast is made afresh each time
+_SAMPLED_WORKERS = 32
+_SERVE_S = 1e-4  # about what the broker spends on a batch
+
+
+def sweep_s(workers: int) -> float:
+    """How long the broker takes to serve each worker once. Balancing more finely than that only delays it."""
+    return workers * _SERVE_S
 
 
 def common_end_s(work: float, workers: Iterable[tuple[float, float]]) -> float:
@@ -38,25 +46,41 @@ class Forecast:
         self._made_s = now_s
         self.assignments = job.working()
         self.lanes = sum(assignment.lanes for assignment in self.assignments)
-        self._uses_left = len(self.assignments) // _WORKERS_PER_USE
+        self.sweep_s = sweep_s(len(self.assignments))
+        self._uses_left = len(self.assignments) - _FEW_WORKERS
         self.usual_pace = usual_pace(self.assignments)
         self._laggards: list[tuple[float, int, Assignment]] | None = None
-        self.unsent_work = sum(job.costs.work(start, stop) for start, stop in job.grains.unsent)
+        self._unsent, self._unsent_count = job.grains.unsent, job.grains.unsent.count
+        self._unsent_work = job.costs.total(self._unsent)
         timings = [self.timing(assignment, now_s) for assignment in self.assignments]
         self.speed = sum(1 / pace for _, pace in timings)
-        self.end_s = common_end_s(self.unsent_work, timings)
+        self.end_s = common_end_s(self._unsent_work, timings)
         # A stream's workers should share the items that have come so far, since there may be no more for a while.
         self.supplied_end_s = self.end_s
         if job.total is None:
             supplied = sum(stop - start for start, stop in job.grains.unsent.within(0, job.blobs.supplied))
             self.supplied_end_s = common_end_s(supplied, timings)
-        self.margin_s = max(_LEAST_MARGIN_S, _MARGIN * (self.end_s - round.started_s))
+        self.margin_s = max(_LEAST_MARGIN_S, _MARGIN * (self.end_s - round.started_s), self.sweep_s / 4)
 
     def serves_again(self, now_s: float) -> bool:
         """Whether it is fresh enough for one more use, which this counts."""
-        if self._made_s != now_s:
-            self._uses_left -= 1
+        return self._made_s == now_s or self.wear()
+
+    def wear(self) -> bool:
+        """Count a use, or a change to one worker. Returns whether it is still fresh enough."""
+        self._uses_left -= 1
         return self._uses_left >= 0
+
+    @property
+    def unsent_work(self) -> float:
+        return self._unsent_work * self._unsent.count / (self._unsent_count or 1)
+
+    @cached_property
+    def sample(self) -> tuple[list[Assignment], int]:
+        """A few workers, and how many each stands for. Each is the slowest of those, so speed is never overrated."""
+        if (step := -(-len(self.assignments) // _SAMPLED_WORKERS)) <= 1:
+            return self.assignments, 1
+        return sorted(self.assignments, key=lambda each: each.pace.seconds or self.usual_pace)[step - 1 :: step], step
 
     def timing(self, assignment: Assignment, now_s: float) -> tuple[float, float]:
         """When the worker could start on more grains, and at what pace."""

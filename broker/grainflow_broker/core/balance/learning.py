@@ -12,6 +12,8 @@ from grainflow_broker.core.state.model import Assignment, Job
 _BINS = 1024
 _BINS_PER_WORKER = 8
 WORTH_LEARNING_S = 0.01  # in a shorter round, the timings are mostly noise
+_MANY_WORKERS = 32
+_ODD = 0.01  # of a round's grains
 _NEIGHBOURS = 5
 _CHANGE = 1.5
 _COLD = 20  # times the pace of the grains that follow
@@ -21,6 +23,10 @@ Rate = tuple[float, float, int]  # seconds per unit of work, work, grains
 
 def learn(job: Job) -> None:
     assignments = [assignment for assignment in job.assignments.values() if assignment.timing.samples]
+    if len(assignments) > _MANY_WORKERS and sum(each.timing.odd_grains for each in assignments) < _ODD * (
+        job.total or 0
+    ):
+        return  # this would hold up many workers, and their paces have followed each report
     samples = {assignment: _without_cold_start(assignment) for assignment in assignments}
     if not job.total or not any(
         sum(s for _, _, s in samples[assignment]) > WORTH_LEARNING_S for assignment in assignments

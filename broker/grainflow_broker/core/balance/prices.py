@@ -25,6 +25,8 @@ FREE = Price(0.0, 0.0)
 
 def price(job: Job, index: int, taker: Assignment) -> Price:
     """Of running the grains around `index` on `taker`."""
+    if not (job.is_staged or job.results.value_bytes or job.blobs.item_bytes):
+        return FREE
     # Each cut in a reduction leaves about two more nodes to send.
     once_s = 2 * job.results.value_bytes / job.homes.bytes_per_s if job.spec.reproducible else 0.0
     home = job.homes.of(index)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import deque
 
-from grainflow_broker.core.balance.forecast import common_end_s, usual_pace
+from grainflow_broker.core.balance.forecast import common_end_s, sweep_s, usual_pace
 from grainflow_broker.core.balance.prices import Price, grains_worth_moving, price, roundest
 from grainflow_broker.core.state.model import Assignment, Job, Plan
 from grainflow_protocol.wire.spans import Span
@@ -79,19 +79,15 @@ def _planning_pace(assignment: Assignment, usual: float, is_trivial: bool) -> fl
     return pace.seconds if pace.is_trusted or pace.is_measured else usual
 
 
-def _work(job: Job, share: list[Span]) -> float:
-    return sum(job.costs.work(start, stop) for start, stop in share)
-
-
 def _split(job: Job, homeless: list[Span], shares: Plan, paces: dict[Assignment, float], now_s: float) -> None:
     """Cut the grains that nobody has into consecutive runs, so that all would finish together."""
     assignments = list(shares)
     free = [
-        assignment.worker.silent_s(now_s) + _work(job, shares[assignment]) * paces[assignment]
+        assignment.worker.silent_s(now_s) + job.costs.total(shares[assignment]) * paces[assignment]
         for assignment in assignments
     ]
     count = sum(stop - start for start, stop in homeless)
-    unit = _work(job, homeless) / count
+    unit = job.costs.total(homeless) / count
     steps = [paces[assignment] * unit for assignment in assignments]
     end_s = common_end_s(count, zip(free, steps, strict=True))
     quotas = [max(0, int((end_s - free_s) / step)) for free_s, step in zip(free, steps, strict=True)]
@@ -128,10 +124,10 @@ def _split(job: Job, homeless: list[Span], shares: Plan, paces: dict[Assignment,
 
 
 def _rebalance(job: Job, shares: Plan, paces: dict[Assignment, float]) -> None:
-    works = {assignment: _work(job, share) for assignment, share in shares.items()}
+    works = {assignment: job.costs.total(share) for assignment, share in shares.items()}
     finish = {assignment: work * paces[assignment] for assignment, work in works.items()}
     end_s = sum(works.values()) / sum(1 / pace for pace in paces.values())
-    margin_s = max(_TRIVIAL_S / 4, _MARGIN * end_s)
+    margin_s = max(_TRIVIAL_S / 4, _MARGIN * end_s, sweep_s(len(shares)) / 4)
     givers = sorted(
         (assignment for assignment in shares if finish[assignment] > end_s + margin_s),
         key=lambda assignment: -finish[assignment],

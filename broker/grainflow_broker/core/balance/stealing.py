@@ -93,12 +93,12 @@ def should_leave(assignment: Assignment, round: Round, forecast: Forecast, index
     if done_s <= forecast.end_s:
         return False
     # Could the others run all that is unsent, this grain too, by then?
-    left = forecast.unsent_work
-    for other in forecast.assignments:
+    left, (others, weight) = forecast.unsent_work, forecast.sample
+    for other in others:
         if other is not assignment and other.takes_work:
             other_free_s, other_pace = forecast.timing(other, now_s)
             if (room_s := done_s - other_free_s - price(job, index, other).of(1)) > 0:
-                left -= room_s // (work * other_pace) * work
+                left -= room_s // (work * other_pace) * work * weight
                 if left < work / 2:
                     return True
     return False

@@ -22,7 +22,7 @@ def add_to_plan(job: Job, shares: Plan) -> None:
     usual = usual_pace(working)
 
     def work_of(assignment: Assignment) -> float:
-        return sum(job.costs.work(start, stop) for start, stop in shares[assignment])
+        return job.costs.total(shares[assignment])
 
     round_s = max(work_of(assignment) * (assignment.pace.seconds or usual) for assignment in working)
     for assignment in idle:

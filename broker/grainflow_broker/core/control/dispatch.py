@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from grainflow_broker.core.balance import batches, blame, retries, shares, stealing, trials
 from grainflow_broker.core.balance.forecast import Forecast
 from grainflow_broker.core.control import migration
@@ -17,6 +19,7 @@ _READ_SHARE_AHEAD_S = 0.4
 _OVERDUE_S = 0.02
 _ANSWER_S = 0.1  # a worker that is deep in a grain still answers a recall within this
 _FRUITLESS_TRIES = 8
+_FED_AT_ONCE = 100
 
 
 class _Demand:
@@ -91,6 +94,10 @@ class Dispatcher:
     def has_unmet_demand(self) -> bool:
         return any(demand.wants_work for demand in self._demands.values())
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._woken or self._woken_jobs)
+
     def wake(self, assignment: Assignment) -> None:
         self._woken[assignment] = None
 
@@ -101,6 +108,11 @@ class Dispatcher:
     def invalidate(self, job: Job) -> None:
         """Something has changed that the forecast did not allow for."""
         if (demand := self._demands.get(job)) is not None:
+            demand.cached_forecast = None
+
+    def note_change(self, job: Job) -> None:
+        """The same for a change to one worker, which matters little among many."""
+        if (demand := self._demands.get(job)) and demand.cached_forecast and not demand.cached_forecast.wear():
             demand.cached_forecast = None
 
     def note_report(self, assignment: Assignment, *, is_on_round: bool) -> None:
@@ -115,7 +127,8 @@ class Dispatcher:
     def note_requeued(self, job: Job) -> None:
         """Grains that had been sent must be sent again."""
         demand = self._demands[job]
-        demand.cached_forecast, demand.is_brief, demand.sends_whole_shares = None, False, False
+        demand.is_brief = demand.sends_whole_shares = False
+        self.note_change(job)
         self.wake_job(job)
 
     def withdraw(self, assignment: Assignment) -> None:
@@ -128,8 +141,13 @@ class Dispatcher:
     # Sending batches
 
     def dispatch(self, now_s: float) -> None:
-        while self._woken or self._woken_jobs:
+        """Among many workers it stops early and leaves a backlog, so that the first need not wait for the last."""
+        backlog: dict[Assignment, None] = {}
+        while (self._woken or self._woken_jobs) and not backlog:
             assignments, self._woken = self._woken, {}
+            if len(assignments) > _FED_AT_ONCE:
+                backlog = self._woken = dict.fromkeys(itertools.islice(assignments, _FED_AT_ONCE, None))
+                assignments = dict.fromkeys(itertools.islice(assignments, _FED_AT_ONCE))
             for assignment in assignments:
                 self._feed(assignment, now_s)
             jobs, self._woken_jobs = self._woken_jobs, {}
@@ -162,8 +180,9 @@ class Dispatcher:
             return
         if not (takes_work := assignment.takes_work) or not assignment.readiness.is_ready or job.is_stalled:
             if takes_work or assignment.needs_trial:
-                demand.wants_work[assignment] = None
                 self._feed_unproven(assignment, demand, now_s)
+                if not assignment.readiness.is_preparing:  # one that is loading is woken when it has done so
+                    demand.wants_work[assignment] = None
             return
         if demand.sends_whole_shares and share.queue and not share.sent and self._send_share(assignment, demand, now_s):
             demand.wants_work[assignment] = None
@@ -230,11 +249,11 @@ class Dispatcher:
         start, end = span
         if job.spec.group and share.queue and start not in failures.retrying:
             start, end = job.grains.complete_groups(share, job.spec.group, failures.retrying)
-        if not batches.has_credit(job, round, forecast, start):
+        if not (allowance := batches.result_allowance(job, round, forecast, start)):
             return False
         if share.sent and not batches.is_worth_queueing(assignment, forecast, start, now_s):
             return False
-        stop = batches.batch_stop(assignment, round, forecast, start, end, now_s)
+        stop = batches.batch_stop(assignment, round, forecast, (start, end), allowance, now_s)
         if job.spec.group:
             stop = min(stop + -stop % job.spec.group, end)
         if failures.retrying.count or failures.doubted.count:
@@ -242,10 +261,10 @@ class Dispatcher:
                 return False
             stop = failures.batch_stop(start, stop)
         stop = self._inputs.prepare(assignment, round, start, stop)
-        if stop < end:
+        if stop < end and job.has_blocks:
             _read_ahead(assignment, forecast, stop, end)
         if stop > start:
-            self._send(assignment, start, stop, batches.result_allowance(job, round, forecast), now_s)
+            self._send(assignment, start, stop, allowance, now_s)
         return stop > start
 
     def _next_of_share(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
@@ -329,7 +348,7 @@ class Dispatcher:
             self.batch_count += 1
             helper.start_clocks(now_s)
             copy = job.grains.dispatch_copy(helper.share, self.batch_count, original, reach, now_s)
-            _tell_worker(helper, self.batch_count, copy, batches.result_allowance(job, round, forecast))
+            _tell_worker(helper, self.batch_count, copy, _even_allowance(job))
 
 
 def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], result_bytes: int) -> None:
@@ -342,7 +361,7 @@ def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], r
             round.spec,
             start,
             stop,
-            expected_s=0.0 if round.spec.collect else min(batch.work * assignment.pace.seconds, 1e9),
+            expected_s=0.0 if round.spec.collect else batches.expected_s(assignment, batch),
             result_bytes=result_bytes,
             isolated=bool(round.failures.suspects) and start in round.failures.suspects,
             hold=spec.reduces and job.results.may_hold and not spec.in_order and not spec.speculate,

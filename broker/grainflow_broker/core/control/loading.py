@@ -29,10 +29,11 @@ class Loader:
             readiness.move_to(Stage.READY)
             worker.programs.note_loaded(job.spec)
             worker.timing.heard(now_s)
-            self._dispatcher.invalidate(job)
+            self._dispatcher.note_change(job)
             self._dispatcher.wake(assignment)
             self._dispatcher.wake_job(job)  # the others may now take from its share
-            if job.has_doubts:
+            # It may be let back in, or take a suspect's place. Those that it shows to be late can wait for a tick.
+            if assignment.admission.exclusion is not None or job.record.suspects:
                 self._assigner.recheck(job, now_s)
 
     def raised(self, assignment: Assignment, raised: Raised, payload: Payload, now_s: float) -> None:

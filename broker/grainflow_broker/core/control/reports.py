@@ -55,8 +55,7 @@ class Reports:
         if report.trace and round.totals.add_trace((worker.name, worker.hello.id, now_s, report.trace)):
             records.send_trace(job, round, now_s)
         if is_timed:
-            work = sum(job.costs.work(*span) for span in ran)
-            assignment.timing.observe(report.ran, grains, work, seconds, job.costs)
+            assignment.timing.observe(report.ran, ran, grains, seconds, job.costs, len(job.assignments))
             self._faults.passed(assignment, round, report.ran, grains, now_s)
         if report.returned:
             assignment.timing.end_trial()  # or a worker that another job ties up would get that grain again and again
@@ -99,11 +98,16 @@ class Reports:
 def _joined(samples: list[Sample]) -> tuple[list[Span], int, float]:
     """The samples' ranges with neighbours made one, their grains and their seconds."""
     spans: list[Span] = []
+    if not samples:
+        return spans, 0, 0.0
+    first = reach = samples[0][0]
     grains, seconds = 0, 0.0
     for start, stop, took_s in samples:
         if start >= stop:
             raise ProtocolError("a report names an empty range")
-        spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
-        grains += stop - start
+        if start != reach:
+            spans.append((first, reach))
+            first, grains = start, grains + reach - first
+        reach = stop
         seconds += took_s
-    return spans, grains, seconds
+    return [*spans, (first, reach)], grains + reach - first, seconds

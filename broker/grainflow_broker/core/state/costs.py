@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import accumulate
+
+from grainflow_protocol.wire.spans import Span
 
 Sample = tuple[int, int, float]  # consecutive grains, and a figure for them
 
@@ -27,6 +30,12 @@ class Costs:
         if not self._costs:
             return stop - start
         return self._position(stop) - self._position(start)
+
+    def total(self, spans: Iterable[Span]) -> float:
+        work = 0.0
+        for start, stop in spans:
+            work += self._position(stop) - self._position(start) if self._costs else stop - start
+        return work
 
     def index_after(self, start: int, work: float) -> float:
         """Where `work` more, or if negative less, than `start` lies. It may be past either end."""

@@ -62,7 +62,10 @@ class Share(Generic[Round]):
         return work
 
     def sent_grains(self) -> int:
-        return sum(batch.remaining.count for batch in self.sent.values())
+        grains = 0
+        for batch in self.sent.values():
+            grains += batch.remaining.count
+        return grains
 
 
 class GrainTable(Generic[Round]):
@@ -219,7 +222,7 @@ class GrainTable(Generic[Round]):
         if batch.remaining.take(ran + returned) is None:
             raise ProtocolError("a report names grains that are not in its batch")
         if batch.remaining.count:
-            batch.work = sum(self._costs.work(*span) for span in batch.remaining)
+            batch.work = self._costs.total(batch.remaining)
         else:
             del share.sent[number]
             share.load.batches -= 1

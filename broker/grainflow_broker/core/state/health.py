@@ -32,6 +32,7 @@ class Record:
         self.passes = 0
         self.recovered = 0  # failures whose workers have passed a grain since
         self.workers: dict[str, Health] = {}  # oldest first
+        self.suspects = 0
 
     def of(self, name: str) -> Health:
         if (health := self.workers.get(name)) is None:
@@ -63,6 +64,7 @@ class Health:
         self._recent_passes += grains
         if self.streak:
             self._record.recovered += self.streak
+            self._record.suspects -= self.is_suspect
             self._recent_failures += 0 if self.is_set_aside else self.streak
             self.streak, self.trials, self.is_suspect, self.is_set_aside = 0, 0, False, False
         if (recent := self._recent_passes + self._recent_failures) > _RECENT_GRAINS:
@@ -80,6 +82,7 @@ class Health:
         failures = sum(other._recent_failures for other in others)
         rate = min(failures / (failures + sum(other._recent_passes for other in others) + 1), 0.99)
         self.limit = max(_SHORTEST_STREAK, math.ceil(math.log(_UNUSUAL, rate)) if rate else 0)
+        self._record.suspects += (self.streak >= self.limit) - self.is_suspect
         self.is_suspect = self.streak >= self.limit
         if self.is_suspect and self.trials >= _LEAST_TRIALS and self.passes_elsewhere >= _LEAST_TRIALS:
             self.is_set_aside = self.chance(others) < (_BEYOND_CHANCE if self.has_passed else _FIRST_BEYOND_CHANCE)

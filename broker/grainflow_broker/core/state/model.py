@@ -223,8 +223,8 @@ class Assignment:
 
     def unsent_work(self) -> float:
         """The work that is promised to it and not yet sent."""
-        work = self.job.costs.work
-        return sum(work(*span) for span in self.share.queue) + sum(work(*span) for span in self.share.awaiting)
+        total, share = self.job.costs.total, self.share
+        return total(share.queue) + (total(share.awaiting) if share.awaiting.count else 0.0)
 
     def load(self) -> None:
         if not self.is_loaded:

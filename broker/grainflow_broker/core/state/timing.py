@@ -8,10 +8,12 @@ from bisect import bisect_right
 from grainflow_broker.core.state.costs import Costs, Sample
 from grainflow_broker.core.state.paces import Pace
 from grainflow_protocol.wire import limits
+from grainflow_protocol.wire.spans import Span
 
 _INTERVAL_S = 0.04  # reports this close together make one busy interval
 _RECENT_S = 5.0
 _MOST_SAMPLES = 4096
+_FINE_SAMPLES = 4 * _MOST_SAMPLES  # of all workers. Past its part of these, each report of a worker makes one sample
 
 
 class Activity:
@@ -99,6 +101,7 @@ class Timing:
         self.is_recalled = False
         self.is_on_trial = False
         self.samples: list[Sample] = []  # of this round, in seconds
+        self.odd_grains = 0  # of this round, in reports that did not take as long as expected
         self._lanes = lanes
         self._most_samples = _MOST_SAMPLES if has_rounds else 2
 
@@ -118,9 +121,14 @@ class Timing:
         smoothed_s = self.latency_s + 0.5 * (latency_s - self.latency_s)
         self.latency_s = min(latency_s, smoothed_s) if self.pace.is_measured else latency_s
 
-    def observe(self, samples: list[Sample], grains: int, work: float, seconds: float, costs: Costs) -> None:
-        """Update the pace from a report's samples, whose sums are also given."""
-        if not self.pace.is_measured and len(samples) > 1:
+    def observe(
+        self, samples: list[Sample], spans: list[Span], grains: int, seconds: float, costs: Costs, workers: int
+    ) -> None:
+        """Update the pace from a report's samples, whose ranges and sums are also given."""
+        work, was_measured = costs.total(spans), self.pace.is_measured
+        if was_measured and len(spans) == 1 and (len(self.samples) + len(samples)) * workers > _FINE_SAMPLES:
+            samples = [(*spans[0], seconds)]
+        if not was_measured and len(samples) > 1:
             # The first sample may have compiled kernels, and here there are others to rely on.
             (start, stop, took_s), *samples = samples
             grains, work, seconds = grains - (stop - start), work - costs.work(start, stop), max(seconds - took_s, 0.0)
@@ -128,6 +136,8 @@ class Timing:
             seconds *= grains / self._lanes  # its other lanes were idle, and could have run as much again
         if self.pace.observe(max(work, 1e-9), grains, seconds):
             self.samples.clear()  # they were its warm-up
+        if was_measured and not self.pace.is_steady:
+            self.odd_grains += grains
         if len(self.samples) < self._most_samples:
             self.samples += samples
         self.is_on_trial = False
@@ -140,4 +150,4 @@ class Timing:
         self.is_on_trial = False
 
     def end_round(self) -> None:
-        self.samples, self.is_on_trial = [], False
+        self.samples, self.odd_grains, self.is_on_trial = [], 0, False
