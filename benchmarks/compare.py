@@ -4,6 +4,7 @@ uv run --group peers python benchmarks/compare.py                               
 uv run --group peers python benchmarks/compare.py round --systems grainflow     # one cell; the others are kept
 
 Every system runs in a network namespace that has only loopback (sealed.py), and not at all where none can be made.
+That needs Linux, `unshare`, and root or user namespaces. The README's table is written too.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from comparison.measuring import RAW, ROOT, measure
 from comparison.rows import COLUMNS, ROWS
 
 PAGE = ROOT / "docs" / "performance.md"
+README = ROOT / "README.md"
 PASSES = 3
 
 
@@ -40,6 +42,7 @@ def parse():
 def write(figures):
     figures.save(RAW)
     PAGE.write_text(page.rewritten(PAGE.read_text(), figures))
+    README.write_text(page.rewritten(README.read_text(), figures, page.headlines))
     try:
         from comparison import plots
     except ModuleNotFoundError as error:

@@ -73,5 +73,5 @@ def test_the_demo_and_the_readmes_sample_run_from_an_installation(source, reques
     assert Path(home.strip()).is_relative_to(tmp_path)
     output = run(tmp_path, programs / "grainflow", "demo")
     assert "pi is about 3.14" in output and "grains moved" in output
-    sample = next(block.text for block in blocks(ROOT / "README.md") if block.language == "python")
+    sample = next(block.text for block in blocks(ROOT / "README.md") if "# prints 3.14" in block.text)
     assert run(tmp_path, programs / "python", "-c", sample).startswith("3.14")

@@ -119,9 +119,15 @@ def test_a_partial_run_replaces_only_its_cells_and_only_from_the_same_machine(tm
 def test_the_page_shows_the_kept_figures():
     text, figures = (ROOT / "docs/performance.md").read_text(), Figures.load(measuring.RAW)
     assert page.rewritten(text, figures) == text, "run benchmarks/compare.py --render"
+    readme = (ROOT / "README.md").read_text()
+    assert page.rewritten(readme, figures, page.headlines) == readme, "run benchmarks/compare.py --render"
     assert page.rewritten(f"a{page.BEGIN}old{page.END}b", figures).startswith(f"a{page.BEGIN}\n\n| Case |")
     with pytest.raises(ValueError, match="the page needs"):
         page.rewritten("no markers", figures)
+
+
+def test_the_readmes_table_marks_the_winner_whoever_it_is():
+    assert "| 2 | **1** | 3 | ? | ? |" in page.headlines(figures_of("round", 2, 1, 3))
 
 
 def test_the_guard_names_each_leak(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from PIL import ExifTags, Image, ImageFilter
 
 import standin_device
 from cuda_clusters import gpu_cluster, standin_cluster
+from manual import blocks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
@@ -152,7 +153,7 @@ def test_pi_is_within_its_statistical_error(run, grains):
 
 @pytest.mark.parametrize("place", [SLOW_STANDIN, GPU])
 def test_the_readmes_sample_prints_pi(python):
-    sample = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    sample = next(block.text for block in blocks(ROOT / "README.md") if "# prints 3.14" in block.text)
     assert is_pi(float(python("-c", sample)), darts=1e8)
 
 

@@ -1,9 +1,9 @@
 """Every fenced block of the README and the docs is run or checked, and every link leads somewhere.
 
-A page's blocks run in order as one script, in an empty folder, beside a cluster of three CPU workers.
+A page's blocks run in order as one script, beside a cluster of three CPU workers, which stands in for any `hosts=`.
+Their folder holds `notes/a.txt` and `photos/a.jpg`.
 
 python    Runs, and prints just what its `# prints ...` comments say, or else the `text` block that follows it.
-          One that starts with `# With NAME (not run by the tests)` is a peer's code, and is only compiled.
 sh        Runs, unless it matches CANNOT_RUN. Either way the real command line parses its grainflow commands.
 console   The same for its `$` lines. The other lines are their output.
 text      Output. `...` stands for anything, and after `<!-- numbers vary -->` any number stands for any other.
@@ -21,6 +21,7 @@ from pathlib import Path
 import click
 import pytest
 import yaml
+from PIL import Image
 
 import grainflow as gf
 from grainflow.cli.main import main
@@ -29,7 +30,7 @@ from scripts import script_environment
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
-PEERS_CODE = re.compile(r"# With \S+ \(not run by the tests\)\n")
+HOSTS = re.compile(r"(?<=gf\.Client\()hosts=\[.*?\]")
 CANNOT_RUN = re.compile(
     r"""\b(docker|kubectl|sbatch|srun|ssh|sudo)\b  # needs a service or a privilege
       | \b(uv|pip|apt-get)\b                       # installs, and then runs what test_install.py or a benchmark does
@@ -59,9 +60,7 @@ def commands(block):
 
 
 def is_run(block):
-    if block.language == "python":
-        return not PEERS_CODE.match(block.text)
-    return bool(commands(block)) and not CANNOT_RUN.search(commands(block))
+    return block.language == "python" or (bool(commands(block)) and not CANNOT_RUN.search(commands(block)))
 
 
 def as_script(samples):
@@ -70,7 +69,7 @@ def as_script(samples):
     for block in samples:
         lines += [""] * (block.line - 1 - len(lines))
         if block.language == "python":
-            lines += block.text.splitlines()
+            lines += HOSTS.sub("", block.text).splitlines()
         else:
             lines.append(f"__import__('subprocess').run(['bash', '-ec', {commands(block)!r}], check=True)")
         lines.append(f"print(end={END_OF_BLOCK!r})")
@@ -123,6 +122,10 @@ def test_the_samples_run_and_print_what_the_page_shows(page, cluster, tmp_path):
     every = blocks(page)
     samples = {block: following for block, following in zip(every, [*every[1:], None], strict=True) if is_run(block)}
     (tmp_path / page.name).write_text(as_script(samples))
+    for name in "notes", "photos":
+        (tmp_path / name).mkdir()
+    (tmp_path / "notes/a.txt").write_text("hello")
+    Image.new("RGB", (64, 48)).save(tmp_path / "photos/a.jpg")
     environment = script_environment(GRAINFLOW_ADDRESS=cluster.address, PYTHONUTF8="1")
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     done = subprocess.run(
@@ -131,6 +134,9 @@ def test_the_samples_run_and_print_what_the_page_shows(page, cluster, tmp_path):
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     for (block, following), printed in zip(samples.items(), done.stdout.split(END_OF_BLOCK)[:-1], strict=True):
         assert agrees(printed, *shown_output(block, following)), f"line {block.line} printed:\n{printed}"
+    if page.name == "README.md":
+        with Image.open(tmp_path / "small/a.jpg") as small:
+            assert small.size == (16, 12)
 
 
 @each_page
@@ -142,7 +148,6 @@ def test_no_block_escapes(page):
         assert block.language in ("python", "sh", "console", "text", "yaml", "diagram"), where
         if block.language == "python":
             compile(block.text, where, "exec")
-            assert is_run(block) or not re.search(r"grainflow|\bgf\.", block.text), f"{where} is not a peer's code"
         elif block.language == "text":
             assert before and block.follows_block and is_run(before), f"{where} is the output of nothing that runs"
         elif block.language == "console":
@@ -170,6 +175,14 @@ def test_every_link_has_its_file_and_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@each_page
+def test_every_table_has_a_header_and_rows_of_its_width(page):
+    for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
+        header, rule, *rows = table.replace("\\|", "").splitlines()
+        assert set(rule) <= set("|- ") and rows, header
+        assert [row for row in [rule, *rows] if row.count("|") != header.count("|")] == []
 
 
 def test_the_readme_lists_every_page():

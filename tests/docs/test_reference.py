@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 
+import click
 import pytest
 
 import grainflow as gf
@@ -60,11 +61,6 @@ def public_names(owner):
     return {name for name in names if not name.startswith("_")}
 
 
-def defined(text):
-    """The code spans in the first cell of each table row."""
-    return code_spans(" ".join(re.findall(r"^\| ([^|]*)\|", text, re.MULTILINE)))
-
-
 def test_the_reference_is_not_stale():
     assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run: uv run python docs/reference.py"
 
@@ -115,11 +111,9 @@ def flags(command):
 
 
 @pytest.mark.parametrize("name", main.commands)
-def test_every_command_is_listed_with_its_flags(name):
-    text = section(ROOT / "docs" / "commands.md", f"`grainflow {name}")
-    real = flags(main.commands[name])
-    assert real - {"--insecure"} <= set(re.findall(r"--[\w-]+", text))
-    assert {span.split()[0] for span in defined(text)} <= real
+def test_every_command_is_in_the_manual_and_its_help_explains_each_flag(name):
+    assert any(f"grainflow {name}" in page.read_text() for page in PAGES)
+    assert [each.name for each in main.commands[name].params if isinstance(each, click.Option) and not each.help] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -128,7 +122,7 @@ def test_every_name_command_and_flag_in_the_prose_exists(page):
         for variable, name in MENTION.findall(span):
             assert name in public_names(OWNERS[variable]), span
         if command := re.search(r"(?<![\w/-])grainflow ([a-z]+)(.*)", span.replace("import grainflow", "")):
-            assert set(re.findall(r"--[\w-]+", command[2])) <= flags(main.commands[command[1]]), span
+            assert set(re.findall(r"--[\w-]+", command[2])) <= {"--help", *flags(main.commands[command[1]])}, span
 
 
 def test_every_variable_is_read_by_something():
