@@ -3,10 +3,12 @@
 Sleeps stretch, so each grain times its own. The ideal is the round's work over the sum of the workers' measured speeds.
 """
 
+import tempfile
 import time
+from pathlib import Path
 from statistics import median
 
-from common import main, report, tcp_cluster
+from common import TcpCluster, main, report, tcp_cluster
 from comparison.grains import PACES_S, speeds
 
 import grainflow as gf
@@ -126,5 +128,25 @@ def large_values():
             report(case, f"{each:.1f} values a worker cross the wire", target, each <= target)
 
 
+def slow_link():
+    """Each worker is behind a relay that limits its rate. The ideal is the results' bytes over the sum of the rates."""
+    count, size, rates, ratios = 240, 1 << 20, [20e6, 2e6, 20e6, 20e6], []
+    with tempfile.TemporaryDirectory() as folder, TcpCluster(Path(folder), GRAINFLOW_DIRECT="off") as cluster:
+        cluster.start_broker()
+        relays = [cluster.relay(rate) for rate in rates]
+        for at, relay in enumerate(relays):
+            cluster.start_worker(f"w{at}", address=relay.address)
+        client = cluster.client()
+        client.wait_for_workers(len(rates))
+        with client.job(lambda _: bytes(size), range(count)) as job:
+            for _ in range(4):
+                ratios.append(job.run().seconds * sum(rates) / (count * size))
+                assert sum(len(relay.recorded) for relay in relays) > count * size, "results have passed the relays by"
+                for relay in relays:
+                    relay.recorded.clear()
+    _report_ratio("four equal workers, one behind a link 10 times slower, 1 MiB results: round 1", ratios[0], 1.1)
+    _report_ratio("the same, later rounds", median(ratios[1:]), 1.1)
+
+
 if __name__ == "__main__":
-    main(__doc__, moves, change, uneven, straggler, large_values)
+    main(__doc__, moves, change, uneven, straggler, large_values, slow_link)

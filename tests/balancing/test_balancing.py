@@ -64,6 +64,26 @@ def test_few_large_values_cross_the_wire(reproducible, most, monkeypatch):
     assert len(PACES) <= len(sent) <= most * len(PACES)
 
 
+@pytest.mark.parametrize(("grain_s", "slowdown"), [(0.002, 10), (0.02, 10), (0.002, 1)])
+def test_shares_follow_the_links_when_results_are_large(grain_s, slowdown):
+    world, work = cases.cluster([grain_s] * 4, bytes_per_s=25e6), Work(200, padding=1 << 18)
+    world.hosts[1].worker.dialer.bytes_per_s /= slowdown
+    speed = sum(1 / max(grain_s, work.padding / host.worker.dialer.bytes_per_s) for host in world.hosts)
+    outcomes = cases.play(world, work, 3)
+    assert max(outcome.seconds for outcome in outcomes) < 1.1 * work.count / speed
+    assert max(outcome.moved for outcome in outcomes) <= 10
+
+
+def test_a_worker_whose_link_has_recovered_gets_its_share_back():
+    world = cases.cluster([0.002] * 2)
+
+    def recover(number):
+        world.hosts[1].worker.dialer.bytes_per_s = 1e9 if number > 1 else 1e6
+
+    counts = [outcome.counts.get("w1", 0) for outcome in cases.play(world, Work(40, padding=1 << 18), 5, recover)]
+    assert counts[1] <= 1 and counts[-1] >= 18
+
+
 def test_a_worker_whose_one_grain_would_only_just_fit_gets_none():
     outcomes = cases.play(cases.cluster([0.002, 0.002, 0.95]), Work(1000), 12)
     assert [outcome.counts.get("w2", 0) for outcome in outcomes[8:]] == [0] * 4

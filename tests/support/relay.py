@@ -68,13 +68,16 @@ class Relay:
             back.join()
 
     def _pass(self, source, sink):
+        due_s = 0.0
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self._is_whole.wait()
                 self.recorded += data
                 sink.sendall(data)
                 if rate := self.bytes_per_s:
-                    time.sleep(len(data) / rate)
+                    # Sleeps stretch on a busy machine, so the next ones make up for that.
+                    due_s = max(due_s, time.monotonic() - 0.02) + len(data) / rate
+                    time.sleep(max(due_s - time.monotonic(), 0.0))
         self._is_whole.wait()
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

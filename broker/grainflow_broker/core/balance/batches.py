@@ -37,7 +37,7 @@ def wants_more(assignment: Assignment) -> bool:
     if len(share.sent) == 1:
         return True
     work_behind_first = share.sent_work() - next(iter(share.sent.values())).work
-    return work_behind_first * assignment.pace.seconds < 1.5 * timing.latency_s
+    return work_behind_first * assignment.pace_s < 1.5 * timing.latency_s
 
 
 def is_worth_queueing(assignment: Assignment, forecast: Forecast, index: int, now_s: float) -> bool:

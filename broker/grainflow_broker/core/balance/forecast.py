@@ -35,7 +35,7 @@ def common_end_s(work: float, workers: Iterable[tuple[float, float]]) -> float:
 
 def usual_pace(assignments: list[Assignment]) -> float:
     """What to expect of a worker that has not been timed."""
-    known = sorted(assignment.pace.seconds for assignment in assignments if assignment.pace.seconds)
+    known = sorted(assignment.pace_s for assignment in assignments if assignment.pace.seconds)
     return known[len(known) // 2] if known else _UNKNOWN_PACE_S
 
 
@@ -80,11 +80,11 @@ class Forecast:
         """A few workers, and how many each stands for. Each is the slowest of those, so speed is never overrated."""
         if (step := -(-len(self.assignments) // _SAMPLED_WORKERS)) <= 1:
             return self.assignments, 1
-        return sorted(self.assignments, key=lambda each: each.pace.seconds or self.usual_pace)[step - 1 :: step], step
+        return sorted(self.assignments, key=lambda each: each.pace_s or self.usual_pace)[step - 1 :: step], step
 
     def timing(self, assignment: Assignment, now_s: float) -> tuple[float, float]:
         """When the worker could start on more grains, and at what pace."""
-        pace = assignment.pace.seconds or self.usual_pace
+        pace = assignment.pace_s or self.usual_pace
         if not assignment.share.sent:
             earliest_s = now_s + assignment.timing.latency_s + assignment.worker.silent_s(now_s)
             return earliest_s + assignment.admission.delay_s, pace

@@ -22,7 +22,10 @@ Rate = tuple[float, float, int]  # seconds per unit of work, work, grains
 
 
 def learn(job: Job) -> None:
-    assignments = [assignment for assignment in job.assignments.values() if assignment.timing.samples]
+    # Where the link is what takes the time, the grains' own times say nothing of what they cost the round.
+    assignments = [
+        each for each in job.assignments.values() if each.timing.samples and not each.timing.is_bound_by_link
+    ]
     if len(assignments) > _MANY_WORKERS and sum(each.timing.odd_grains for each in assignments) < _ODD * (
         job.total or 0
     ):

@@ -73,10 +73,10 @@ def fractions(job: Job, shares: Plan) -> dict[str, float]:
 
 
 def _planning_pace(assignment: Assignment, usual: float, is_trivial: bool) -> float:
-    pace = assignment.pace
-    if not pace.seconds or (is_trivial and pace.seconds < _TRIVIAL_S / 4):
+    seconds = assignment.pace_s
+    if not seconds or (is_trivial and seconds < _TRIVIAL_S / 4):
         return usual
-    return pace.seconds if pace.is_trusted or pace.is_measured else usual
+    return seconds if assignment.pace.is_trusted or assignment.pace.is_measured else usual
 
 
 def _split(job: Job, homeless: list[Span], shares: Plan, paces: dict[Assignment, float], now_s: float) -> None:

@@ -77,7 +77,7 @@ def should_leave(assignment: Assignment, round: Round, forecast: Forecast, index
     if round.spec.collect or assignment.timing.is_on_trial:
         return False
     free_s, pace = forecast.timing(assignment, now_s)
-    if not assignment.pace.is_trusted:
+    if not assignment.pace.is_trusted and not assignment.timing.is_bound_by_link:
         if assignment.share.sent or free_s - now_s < _BLOCKED_S + assignment.timing.latency_s:
             return False
         pace = 0.0  # its pace is unknown, so only its wait behind another job counts

@@ -24,10 +24,10 @@ def add_to_plan(job: Job, shares: Plan) -> None:
     def work_of(assignment: Assignment) -> float:
         return job.costs.total(shares[assignment])
 
-    round_s = max(work_of(assignment) * (assignment.pace.seconds or usual) for assignment in working)
+    round_s = max(work_of(assignment) * (assignment.pace_s or usual) for assignment in working)
     for assignment in idle:
         pace = assignment.pace
-        if pace.seconds < _SLOW * usual or not pace.is_due_for_trial(pace.skipped):
+        if assignment.pace_s < _SLOW * usual or not pace.is_due_for_trial(pace.skipped):
             continue
         share = shares[max(working, key=work_of)]
         if not share:
@@ -36,7 +36,7 @@ def add_to_plan(job: Job, shares: Plan) -> None:
         share += [(start, stop - 1)] if start < stop - 1 else []
         shares[assignment].append((stop - 1, stop))
         # A trial delays its round, so they grow rarer until that is a negligible part of the time.
-        assignment.timing.start_trial(back_off=pace.seconds - round_s > _DELAY_BUDGET * pace.patience * round_s)
+        assignment.timing.start_trial(back_off=assignment.pace_s - round_s > _DELAY_BUDGET * pace.patience * round_s)
 
 
 def start_in_stream(job: Job, started_s: float, now_s: float) -> None:
@@ -49,11 +49,11 @@ def start_in_stream(job: Job, started_s: float, now_s: float) -> None:
     ]
     if len(assignments) < 2:
         return
-    fastest = min(assignment.pace.seconds for assignment in assignments)
+    fastest = min(assignment.pace_s for assignment in assignments)
     for assignment in assignments:
         pace = assignment.pace
-        if pace.seconds < _STREAM_SLOW * fastest or assignment.share.sent or assignment.timing.is_on_trial:
+        if assignment.pace_s < _STREAM_SLOW * fastest or assignment.share.sent or assignment.timing.is_on_trial:
             continue
         idle_s = now_s - max(assignment.timing.anchor_s, started_s)
-        if pace.is_due_for_trial(pace.skipped + idle_s / (pace.seconds * assignment.lanes)):
+        if pace.is_due_for_trial(pace.skipped + idle_s / (assignment.pace_s * assignment.lanes)):
             assignment.timing.start_trial(back_off=pace.patience < 1 / _DELAY_BUDGET)

@@ -409,7 +409,7 @@ def _front(assignment: Assignment) -> Span | None:
 
 def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:
     is_on_trial = assignment.timing.is_on_trial or assignment.health.is_suspect
-    return assignment.worker.silent_s(now_s) > 0, not is_on_trial, assignment.pace.seconds
+    return assignment.worker.silent_s(now_s) > 0, not is_on_trial, assignment.pace_s
 
 
 def _next_in_order(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:

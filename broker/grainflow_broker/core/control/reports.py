@@ -32,9 +32,12 @@ class Reports:
         keep = keep and report.returned[0][0] not in round.failures.retrying
         job.grains.record(share, report.batch, ran, report.returned, keep=keep)
 
-        latency_s, times = max(now_s - batch.sent_s - report.age_s, 1e-5), report.times
+        delay_s, times = max(now_s - batch.sent_s - report.age_s, 1e-5), report.times
+        # Items cross before their batch, so their time is in its delay too. Later rounds find them on the worker.
+        size = max(payload_bytes(payload), 0 if job.rounds_run else int(grains * job.blobs.item_bytes))
+        timed = grains if is_current and not round.spec.collect else 0
+        latency_s = assignment.timing.time_link(worker.timing.bandwidth, delay_s, size, timed, now_s)
         worker.timing.reported(latency_s, grains, seconds, times.setup_s + times.init_s, now_s)
-        assignment.timing.time_link(latency_s)
         assignment.timing.heard(now_s, batch_has_ended=not batch.remaining, is_stuck=report.stuck and bool(share.sent))
         if not batch.remaining:
             assignment.note_batch_ended()
@@ -45,16 +48,15 @@ class Reports:
         round.totals.add_report(worker.name, began_s, batch.sent_s, report, grains, seconds, now_s)
         if report.value_bytes:
             job.results.note_value(report.value_bytes)
-        is_timed = is_current and grains and not round.spec.collect
         if job.is_staged:
-            job.homes.note_costs(report.state_bytes, times.init_s / grains if is_timed else 0.0)
+            job.homes.note_costs(report.state_bytes, times.init_s / grains if timed else 0.0)
         if not is_current:
             self._lifecycle.start_when_settled(job, now_s)
             return
 
         if report.trace and round.totals.add_trace((worker.name, worker.hello.id, now_s, report.trace)):
             records.send_trace(job, round, now_s)
-        if is_timed:
+        if timed:
             assignment.timing.observe(report.ran, ran, grains, seconds, job.costs, len(job.assignments))
             self._faults.passed(assignment, round, report.ran, grains, now_s)
         if report.returned:

@@ -193,6 +193,12 @@ class Assignment:
         return self.worker.takes_work and self.admission.exclusion is None and not self.admission.is_shut_out
 
     @property
+    def pace_s(self) -> float:
+        """Seconds per unit of work, on the device or on the link, whichever is slower. 0 until it has been timed."""
+        seconds, link_s = self.pace.seconds, self.timing.link_pace
+        return link_s if 0 < seconds < link_s else seconds
+
+    @property
     def needs_trial(self) -> bool:
         """Whether the job goes on without it until it passes a grain."""
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from bisect import bisect_right
 
@@ -12,6 +13,8 @@ from grainflow_protocol.wire.spans import Span
 
 _INTERVAL_S = 0.04  # reports this close together make one busy interval
 _RECENT_S = 5.0
+_LARGE_BYTES = 128 * limits.KIB  # the time that less takes to cross a link says more of its latency
+_LINK_MEMORY = 0.7  # of the earlier transfers, at each new one
 _MOST_SAMPLES = 4096
 _FINE_SAMPLES = 4 * _MOST_SAMPLES  # of all workers. Past its part of these, each report of a worker makes one sample
 
@@ -60,6 +63,23 @@ class Activity:
         return speed, min(busy_s / _RECENT_S, 1.0)
 
 
+class Bandwidth:
+    """How fast a worker's link carries items and results. It is an underestimate while the link is not kept full."""
+
+    def __init__(self) -> None:
+        self.byte_s = 0.0  # 0 until something large has crossed
+        self.crossed_s = -math.inf  # when the last such transfer ended
+        self._bytes = self._seconds = 0.0
+
+    def crossed(self, size: int, delay_s: float, now_s: float) -> None:
+        gap_s, self.crossed_s = now_s - self.crossed_s, now_s
+        self._bytes = _LINK_MEMORY * self._bytes + size
+        self._seconds = _LINK_MEMORY * self._seconds + min(delay_s, gap_s)
+        # Transfers that are read in a burst seem to take no time, so gaps are averaged. A whole delay is proof.
+        self._seconds = min(self._seconds, self._bytes * delay_s / size)
+        self.byte_s = self._seconds / self._bytes
+
+
 class WorkerTiming:
     """One worker's timings, over all jobs."""
 
@@ -67,6 +87,7 @@ class WorkerTiming:
         self.joined_s = now_s
         self.heard_s = 0.0  # its last report, or when it last went from idle to busy
         self.round_trip_s = 0.0005
+        self.bandwidth = Bandwidth()
         self.grains = 0
         self.busy_s = 0.0
         self.activity = Activity()
@@ -96,6 +117,7 @@ class Timing:
     def __init__(self, pace: Pace, latency_s: float, lanes: int, *, has_rounds: bool) -> None:
         self.pace = pace
         self.latency_s = latency_s  # from sending a batch to hearing of it, less its time on the worker
+        self.link_pace = 0.0  # seconds on the link per grain, once this job has sent something large over it
         self.anchor_s = 0.0  # when the worker is taken to have started on its sent batches
         self.is_stuck = False  # a grain is running far longer than expected
         self.is_recalled = False
@@ -104,6 +126,10 @@ class Timing:
         self.odd_grains = 0  # of this round, in reports that did not take as long as expected
         self._lanes = lanes
         self._most_samples = _MOST_SAMPLES if has_rounds else 2
+
+    @property
+    def is_bound_by_link(self) -> bool:
+        return self.link_pace > self.pace.seconds
 
     def sent_to_idle(self, now_s: float) -> None:
         self.anchor_s = now_s + self.latency_s
@@ -116,10 +142,18 @@ class Timing:
         self.is_recalled = False
         self.is_stuck = is_stuck or (self.is_stuck and not batch_has_ended)
 
-    def time_link(self, latency_s: float) -> None:
-        """The estimate falls at once, and rises by half of the difference."""
-        smoothed_s = self.latency_s + 0.5 * (latency_s - self.latency_s)
-        self.latency_s = min(latency_s, smoothed_s) if self.pace.is_measured else latency_s
+    def time_link(self, bandwidth: Bandwidth, delay_s: float, size: int, grains: int, now_s: float) -> float:
+        """Take a report's delay, and the bytes that crossed the link for its grains. Returns the latency shown."""
+        has_queued = now_s - delay_s < bandwidth.crossed_s
+        if size >= _LARGE_BYTES:
+            bandwidth.crossed(size, delay_s, now_s)
+        if grains and (self.link_pace or size >= _LARGE_BYTES):
+            self.link_pace = size * bandwidth.byte_s / grains
+        if has_queued and self.pace.is_measured:
+            delay_s = min(delay_s, self.latency_s)  # or a queue on the link would call for a longer queue
+        # The estimate falls at once, and rises by half of the difference.
+        self.latency_s = min(delay_s, (self.latency_s + delay_s) / 2) if self.pace.is_measured else delay_s
+        return delay_s
 
     def observe(
         self, samples: list[Sample], spans: list[Span], grains: int, seconds: float, costs: Costs, workers: int
