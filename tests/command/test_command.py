@@ -126,6 +126,11 @@ def test_demo_estimates_pi_and_shows_shares_settling():
     assert not done.stderr  # piped, all is on one stream, and so in order
 
 
+def test_no_summary_is_cut_short_in_the_list_of_commands():
+    listed = CliRunner().invoke(main, ["--help"], terminal_width=78).output.partition("Commands:")[2]
+    assert listed.count("\n") == len(main.commands) + 1 and "..." not in listed
+
+
 def test_every_flag_has_a_variable_and_help():
     assert gf.__version__ in CliRunner().invoke(main, ["--version"]).output
     for name, command in main.commands.items():

@@ -22,7 +22,7 @@ from grainflow_protocol.wire import limits
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("script", type=click.Path(dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-@option("--address", default=settings.DEFAULT_ADDRESS, callback=endpoint, help="The broker's.")
+@option("--address", metavar="ADDRESS", default=settings.DEFAULT_ADDRESS, callback=endpoint, help="The broker's.")
 @option("--env", metavar="mine|workers|PATH", help="Its packages.  [default: its inline metadata, or as for a client]")
 @option(
     "--folder",

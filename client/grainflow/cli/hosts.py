@@ -19,10 +19,11 @@ hosts_file_option = click.option("--hosts-file", metavar="FILE", help="A file of
 @option("--device", default="auto", help="For each host: auto, cpu, cuda, or a list such as cuda:0,cuda:1.")
 @option("--procs", type=click.IntRange(1, 4096), help="Processes per GPU, or in all on each host's CPU.")
 def up(hosts: tuple[str, ...], hosts_file: str | None, device: str, procs: int | None) -> None:
-    """Start a cluster that stays on the ssh names HOSTS, and print its address.
+    """Start a cluster that stays, on the ssh names HOSTS.
 
-    The broker runs on the first host that works, and the command fails only if none does. With no hosts it takes those
-    of GRAINFLOW_HOSTS and GRAINFLOW_HOSTS_FILE. Run it again to add hosts, or to start what has stopped.
+    It prints the cluster's address. The broker runs on the first host that works, and the command fails only if none
+    does. With no hosts it takes those of GRAINFLOW_HOSTS and GRAINFLOW_HOSTS_FILE. Run it again to add hosts, or to
+    start what has stopped.
     """
     from grainflow.ssh import cluster, updown
 

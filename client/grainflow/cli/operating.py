@@ -21,7 +21,7 @@ from grainflow.cli.flags import (
 @option("--json", "as_json", is_flag=True, help="Print JSON, with the lists workers, jobs and runs.")
 @insecure_option
 def status(address: str, as_json: bool, insecure: bool) -> None:
-    """Show the workers, jobs and detached runs of the broker at ADDRESS.
+    """Show a cluster's workers, jobs and detached runs.
 
     A narrow terminal loses the lesser columns, and a pipe gets them all. Of the jobs that have ended, the table has the
     latest 10, and --json all that are kept.
@@ -39,7 +39,7 @@ def status(address: str, as_json: bool, insecure: bool) -> None:
 @option("--interval", metavar="DURATION", callback=duration(0.1, 3600), default="1s", help="Between updates.")
 @insecure_option
 def top(address: str, interval: float, insecure: bool) -> None:
-    """Watch the workers and jobs of the broker at ADDRESS, until q or Ctrl-C.
+    """Watch a cluster's workers and jobs, until q or Ctrl-C.
 
     It waits for a broker that goes away. A pipe gets one table after another.
     """
@@ -102,7 +102,7 @@ def demo(address: str | None, hosts: list[str] | None, insecure: bool) -> None:
 @option("--device", default="auto", help="What a worker here would be given.")
 @insecure_option
 def doctor(address: str | None, device: str, insecure: bool) -> None:
-    """Check this host and its way to the broker at ADDRESS, and say what to fix.
+    """Check this host and the broker, and say what to fix.
 
     \b
       driver   Does the NVIDIA driver answer, and which CUDA does it support?

@@ -93,11 +93,13 @@ class _Run(click.Command):
 @option(
     "--device", default="auto", help="With no cluster, or with hosts: auto, cpu, cuda, or a list such as cuda:0,cuda:1."
 )
-@option("--address", callback=endpoint, help="The cluster's broker.  [default: use this machine]")
+@option("--address", metavar="ADDRESS", callback=endpoint, help="The cluster's broker.  [default: use this machine]")
 @insecure_option
 @or_hosts
 def run_commands(**flags: Any) -> None:
-    """Run COMMAND for each item, in a fresh folder, one at a time on each device. Flags go before it.
+    """Run COMMAND for each item, one at a time on each device.
+
+    Flags go before it. It runs in a fresh folder, so name its inputs with --in and its outputs with --out.
 
     Items follow :::, or are the lines of standard input or of the files after ::::. Several lists give every
     combination, and :::+ or ::::+ pairs a list off with the one before it. Lines are stripped, and blank ones skipped.

@@ -81,6 +81,7 @@ def _start_service(address: str, insecure: bool, *, create_token: bool) -> keys.
 @click.command()
 @option(
     "--bind",
+    metavar="ADDRESS",
     default=settings.DEFAULT_ADDRESS,
     callback=endpoint,
     help="Where to listen. 0.0.0.0 lets other hosts in, and [::] those on IPv6. Port 0 picks a free one.",
