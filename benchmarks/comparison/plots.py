@@ -52,7 +52,8 @@ def _bars(axes, row, figures):
             end, is_cut = min(length(value), edge), length(value) > edge
             axes.barh(middle, end, height, color=colour)
             text = f"{show(value)} → " if is_cut else f" {show(value)}"
-            axes.text(end, middle, text, fontsize=8, va="center", ha="right" if is_cut else "left")
+            ink = "white" if is_cut and colour == TUNED else "black"
+            axes.text(end, middle, text, fontsize=8, color=ink, va="center", ha="right" if is_cut else "left")
     axes.set_yticks(range(len(COLUMNS)), COLUMNS.values())
     axes.set(xlim=(0, edge), ylim=(len(COLUMNS) - 0.5, -0.5), xticks=[])
     axes.spines[["top", "right", "bottom"]].set_visible(False)
