@@ -9,6 +9,7 @@ from grainflow_gpuworker.run.lanes import SLICE_S
 from grainflow_protocol.wire import limits
 
 _SLICE_RESULT_BYTES = 4 * limits.MIB
+_LONG_TURN_S = 0.08
 _LONG_SLICE_S = 0.15
 _LONG_SLICE_IN_ORDER_S = 0.03
 # The client takes this long to unpickle a result. Quicker grains get short slices, so that it can start early.
@@ -23,6 +24,8 @@ _WORTH_OVERLAP_S = 0.001
 class _Account:
     def __init__(self) -> None:
         self.charged_s = 0.0  # the job's time on the device, divided by its weight
+        self.run_s = 0.0  # the same, undivided
+        self.awaits_turn = False  # it was idle, and has not had a turn since
         self.throttled_until_s = 0.0  # a job with a limit may not run before this time
 
 
@@ -39,7 +42,7 @@ class FairShare:
         self._running_account = _Account()  # kept apart, since a closed job's last slices are still charged
         self._active: dict[LoadedJob, _Account] = {}  # the jobs that have, or lately had, grains to run
         self._turn: LoadedJob | None = None
-        self._turn_ends_s = 0.0
+        self._turn_began_s = self._turn_ends_s = 0.0
         self._clock_s = 0.0
         self._virtual_s = 0.0  # what a job would have been charged if it had always had exactly its share
         self._weights = 0.0  # the total weight of the jobs that the current turn was chosen from
@@ -57,9 +60,13 @@ class FairShare:
                     start_s = min(start_s, theirs.charged_s + SLICE_S / other.weight)
             account.charged_s = max(account.charged_s, start_s)
             self._active[job] = account
-        self._shorten_slices(job)
+        if not job.batches:
+            account.awaits_turn = job is not self._turn
+            self._shorten_turn(job)
 
-    def _shorten_slices(self, waiting: LoadedJob) -> None:
+    def _shorten_turn(self, waiting: LoadedJob) -> None:
+        if waiting is not self._turn:
+            self._turn_ends_s = min(self._turn_ends_s, self._turn_began_s + SLICE_S)
         for slice in self.running:
             if slice.long_s and slice.batch.job is not waiting:
                 slice.long_s = SLICE_S
@@ -68,7 +75,7 @@ class FairShare:
         if job is not self.loading and job not in self.to_load:
             job.asked_s = now_s
             self.to_load.append(job)
-            self._shorten_slices(job)
+            self._shorten_turn(job)
 
     def begin_loading(self, lane: int, now_s: float) -> LoadedJob | None:
         """The job that this lane should load now, if any. Set `loading` to `None` afterwards."""
@@ -91,6 +98,7 @@ class FairShare:
         if self.running:
             elapsed_s = now_s - self._clock_s
             job, account = self.running[0].batch.job, self._running_account
+            account.run_s += elapsed_s
             account.charged_s += elapsed_s / job.weight
             self._virtual_s += elapsed_s / self._weights
             if job.limit < 1:
@@ -111,7 +119,8 @@ class FairShare:
             job = self._choose(now_s)
             if job is None or (self.running and self.running[0].batch.job is not job):
                 return None
-            self._turn, self._turn_ends_s = job, now_s + SLICE_S
+            self._active[job].awaits_turn = False
+            self._turn, self._turn_began_s, self._turn_ends_s = job, now_s, now_s + self._turn_s()
             batch = job.next_batch()
         # A lack of memory may have reduced the job's lanes while its earlier slices are still running.
         if job is None or batch is None or lane >= job.lanes:
@@ -159,12 +168,21 @@ class FairShare:
                 account.throttled_until_s = max(account.throttled_until_s, now_s - _WAIT_CREDIT_S)
         return best
 
-    def _long_s(self, job: LoadedJob) -> float:
-        """How long a lone job's slice may run, or 0. With one lane, nothing hides the cost of ending a slice."""
+    def _turn_s(self) -> float:
+        """Changing jobs has a cost, so turns grow with the time that each job has had. No job waits long for its age."""
+        seconds = _LONG_TURN_S
+        for job, account in self._active.items():
+            if account.awaits_turn or job.limit < 1 or job.spec.in_order:
+                return SLICE_S
+            seconds = min(seconds, account.run_s)
+        return max(seconds, SLICE_S)
+
+    def _long_s(self, job: LoadedJob, now_s: float) -> float:
+        """How long a slice may run, or 0 for the usual time. With one lane, nothing hides the cost of ending one."""
         if job.lanes > 1 or job.limit < 1 or job.pace_s < _BOUND_BY_RESULTS_S:
             return 0.0
         if any(other.batches for other in self._active if other is not job):
-            return 0.0
+            return left_s if (left_s := self._turn_ends_s - now_s) > 1.5 * SLICE_S else 0.0
         return _LONG_SLICE_IN_ORDER_S if job.spec.in_order else _LONG_SLICE_S
 
     def _slice_grains(self, batch: ActiveBatch, seconds: float) -> int:
@@ -190,7 +208,7 @@ class FairShare:
         start, stop = batch.todo.first()
         long_s = 0.0
         if stop - start > 1:
-            long_s = self._long_s(job) if may_be_long else 0.0
+            long_s = self._long_s(job, now_s) if may_be_long else 0.0
             reach = start + self._slice_grains(batch, long_s or SLICE_S)
             stop = min(stop, reach + -reach % (job.spec.group or 1))
         block = None
