@@ -41,14 +41,14 @@ def growth(system):
     figures = {"more grains": many_s / few_s}
 
     naps = grains.nap, NAPS_PER_WORKER * len(client.workers())
-    nap_s = _usual_cost_s(processes, [client], *naps)
-    figures["more jobs"] = _cost_s(processes, [client] * TIMES, *naps) / nap_s
-    two_s = _usual_cost_s(processes, [client] * 2, *naps)  # a lone job is spared taking turns
-    figures["more jobs than two"] = _cost_s(processes, [client] * 2 * TIMES, *naps) / two_s
-
     clients = [gf.Client(client.address, token=TOKEN) for _ in range(TIMES)]
     _cost_s(processes, clients, grains.nap, NAPS_PER_WORKER)
-    figures["more clients"] = _cost_s(processes, clients, *naps) / nap_s
+    two_s = _usual_cost_s(processes, [client] * 2, *naps)  # a lone job is spared taking turns
+    figures["more jobs than two"] = _cost_s(processes, [client] * 2 * TIMES, *naps) / two_s
+    for case, many in ("more jobs", [client] * TIMES), ("more clients", clients):
+        # In turns, since CPU time varies with whatever else the machine is doing.
+        ratios = (_cost_s(processes, many, *naps) / _usual_cost_s(processes, [client], *naps) for _ in range(3))
+        figures[case] = median(ratios)
     for each in clients:
         each.close()
 

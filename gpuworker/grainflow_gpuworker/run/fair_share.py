@@ -60,22 +60,25 @@ class FairShare:
                     start_s = min(start_s, theirs.charged_s + SLICE_S / other.weight)
             account.charged_s = max(account.charged_s, start_s)
             self._active[job] = account
-        if not job.batches:
+        # A job that is ahead of its share must wait for the others anyway, however short their turns.
+        if not job.batches and (account.charged_s < self._virtual_s + SLICE_S / job.weight or job.limit < 1):
             account.awaits_turn = job is not self._turn
-            self._shorten_turn(job)
+            self._shorten_turn(job, SLICE_S)
+        elif not job.batches:
+            self._shorten_turn(job, _LONG_TURN_S)
 
-    def _shorten_turn(self, waiting: LoadedJob) -> None:
+    def _shorten_turn(self, waiting: LoadedJob, seconds: float) -> None:
         if waiting is not self._turn:
-            self._turn_ends_s = min(self._turn_ends_s, self._turn_began_s + SLICE_S)
+            self._turn_ends_s = min(self._turn_ends_s, self._turn_began_s + seconds)
         for slice in self.running:
-            if slice.long_s and slice.batch.job is not waiting:
-                slice.long_s = SLICE_S
+            if slice.batch.job is not waiting:
+                slice.long_s = min(slice.long_s, seconds)
 
     def request_loading(self, job: LoadedJob, now_s: float) -> None:
         if job is not self.loading and job not in self.to_load:
             job.asked_s = now_s
             self.to_load.append(job)
-            self._shorten_turn(job)
+            self._shorten_turn(job, SLICE_S)
 
     def begin_loading(self, lane: int, now_s: float) -> LoadedJob | None:
         """The job that this lane should load now, if any. Set `loading` to `None` afterwards."""
@@ -120,7 +123,7 @@ class FairShare:
             if job is None or (self.running and self.running[0].batch.job is not job):
                 return None
             self._active[job].awaits_turn = False
-            self._turn, self._turn_began_s, self._turn_ends_s = job, now_s, now_s + self._turn_s()
+            self._turn, self._turn_began_s, self._turn_ends_s = job, now_s, now_s + self._turn_s(job.weight)
             batch = job.next_batch()
         # A lack of memory may have reduced the job's lanes while its earlier slices are still running.
         if job is None or batch is None or lane >= job.lanes:
@@ -168,21 +171,22 @@ class FairShare:
                 account.throttled_until_s = max(account.throttled_until_s, now_s - _WAIT_CREDIT_S)
         return best
 
-    def _turn_s(self) -> float:
-        """Changing jobs has a cost, so turns grow with the time that each job has had. No job waits long for its age."""
-        seconds = _LONG_TURN_S
+    def _turn_s(self, weight: float) -> float:
+        """Changing jobs has a cost, so turns grow. They stay no longer than the youngest job has run."""
+        seconds, most = _LONG_TURN_S, weight
         for job, account in self._active.items():
             if account.awaits_turn or job.limit < 1 or job.spec.in_order:
                 return SLICE_S
-            seconds = min(seconds, account.run_s)
-        return max(seconds, SLICE_S)
+            seconds, most = min(seconds, account.run_s), max(most, job.weight)
+        return max(seconds * weight / most, SLICE_S)
 
     def _long_s(self, job: LoadedJob, now_s: float) -> float:
         """How long a slice may run, or 0 for the usual time. With one lane, nothing hides the cost of ending one."""
         if job.lanes > 1 or job.limit < 1 or job.pace_s < _BOUND_BY_RESULTS_S:
             return 0.0
         if any(other.batches for other in self._active if other is not job):
-            return left_s if (left_s := self._turn_ends_s - now_s) > 1.5 * SLICE_S else 0.0
+            left_s = self._turn_ends_s - now_s
+            return left_s + SLICE_S / 2 if left_s > SLICE_S else 0.0  # a little over, so that it is the turn's last
         return _LONG_SLICE_IN_ORDER_S if job.spec.in_order else _LONG_SLICE_S
 
     def _slice_grains(self, batch: ActiveBatch, seconds: float) -> int:

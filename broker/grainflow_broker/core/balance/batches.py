@@ -12,6 +12,7 @@ from grainflow_protocol.wire.spans import Span
 
 _SHORTEST_S = 0.004
 _SHORTEST_IN_ORDER_S = 0.001
+_SHORTEST_SHARED_S = 0.04
 _LONGEST_S = 0.14
 _LONGEST_IN_ORDER_S = 0.025  # someone is reading these results as they come
 _SWEEPS = 7  # among many workers a batch lasts this many sweeps, so that the broker is mostly idle
@@ -83,6 +84,9 @@ def _count_by_time(assignment: Assignment, forecast: Forecast, start: int, stop:
     shortest_s = max(_SHORTEST_S, assignment.timing.latency_s / 2, forecast.sweep_s)
     longest_s = _LONGEST_IN_ORDER_S if job.spec.in_order else _LONGEST_S
     longest_s = max(longest_s, min(_SWEEPS * forecast.sweep_s, _LONGEST_OF_ALL_S))
+    if (slowdown := assignment.share.slowdown()) > 1:
+        # Other jobs fill any gap that this one leaves, so its last batches need not be small.
+        shortest_s, longest_s = slowdown * max(shortest_s, min(_SHORTEST_SHARED_S, longest_s)), slowdown * longest_s
     # The time that is left over must be enough to make up for a wrong estimate.
     part = 0.7 if assignment.pace.is_steady else 0.5 if job.rounds_run else 0.4
     seconds = max(shortest_s, min(part * (forecast.end_s - free_s), longest_s))

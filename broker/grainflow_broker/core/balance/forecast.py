@@ -13,6 +13,7 @@ _LEAST_MARGIN_S = 0.0005
 _MARGIN = 0.002  # of the round: smaller gains are noise
 _FEW_WORKERS = 16  # for these, a forecast is made afresh each time
 _SAMPLED_WORKERS = 32
+_TURN_S = 0.04  # a typical one, on a worker that jobs share
 _SERVE_S = 1e-4  # about what the broker spends on a batch
 
 
@@ -84,7 +85,7 @@ class Forecast:
 
     def timing(self, assignment: Assignment, now_s: float) -> tuple[float, float]:
         """When the worker could start on more grains, and at what pace."""
-        pace = assignment.pace_s or self.usual_pace
+        pace = (assignment.pace_s or self.usual_pace) * (slowdown := assignment.share.slowdown())
         if not assignment.share.sent:
             earliest_s = now_s + assignment.timing.latency_s + assignment.worker.silent_s(now_s)
             return earliest_s + assignment.admission.delay_s, pace
@@ -92,6 +93,8 @@ class Forecast:
         due_s = assignment.timing.anchor_s + work * pace
         if now_s <= due_s:
             return due_s, pace
+        if now_s <= due_s + (slowdown - 1) * _TURN_S:
+            return now_s, pace  # it may only be waiting for its turn
         # A batch that is overdue by some time is expected to take that long again.
         return 2 * now_s - due_s, (now_s - assignment.timing.anchor_s) / work
 

@@ -38,22 +38,30 @@ class SentBatch(Generic[Round]):
 class Load:
     """One worker's sent batches, counted over all jobs."""
 
-    __slots__ = ("batches", "doubted")
+    __slots__ = ("batches", "doubted", "weight")
 
     def __init__(self) -> None:
         self.batches = self.doubted = 0
+        self.weight = 0.0  # of the jobs that they belong to
 
 
 class Share(Generic[Round]):
     """The grains of one job that one worker has, or is meant to get."""
 
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, weight: float) -> None:
         self.load = load
+        self.weight = weight
         self.queue: deque[Span] = deque()  # sent from the front, and stolen from the back
         self.awaiting = Spans()  # queued once their state has come from another worker
         self.sent: dict[int, SentBatch[Round]] = {}  # by the batch's number
         self.held = Spans()  # have run, but their values are still on the worker
         self.is_flushing = False  # the worker has been asked for those values
+
+    def slowdown(self) -> float:
+        """How many times longer its grains take for having to take turns with other jobs."""
+        if self.load.batches == len(self.sent):
+            return 1.0
+        return self.load.weight / self.weight + (not self.sent)
 
     def sent_work(self) -> float:
         work = 0.0
@@ -84,14 +92,15 @@ class GrainTable(Generic[Round]):
 
     # Workers and rounds
 
-    def add_worker(self, load: Load) -> Share[Round]:
-        share: Share[Round] = Share(load)
+    def add_worker(self, load: Load, weight: float = 1.0) -> Share[Round]:
+        share: Share[Round] = Share(load, weight)
         self._shares[share] = None
         return share
 
     def drop_worker(self, share: Share[Round]) -> bool:
         """Put all that it had in the pool. Returns whether any of that had been sent."""
         del self._shares[share]
+        share.load.weight -= share.weight if share.sent else 0.0
         for batch in share.sent.values():
             share.load.batches -= 1
             share.load.doubted -= batch.is_doubted
@@ -210,6 +219,7 @@ class GrainTable(Generic[Round]):
 
     def _add_batch(self, share: Share[Round], number: int, start: int, stop: int, now_s: float) -> SentBatch[Round]:
         assert self.round is not None
+        share.load.weight += 0.0 if share.sent else share.weight
         batch = share.sent[number] = SentBatch(self.round, start, stop, self._costs.work(start, stop), now_s)
         share.load.batches += 1
         self.sent_count += 1
@@ -225,6 +235,7 @@ class GrainTable(Generic[Round]):
             batch.work = self._costs.total(batch.remaining)
         else:
             del share.sent[number]
+            share.load.weight -= 0.0 if share.sent else share.weight
             share.load.batches -= 1
             share.load.doubted -= batch.is_doubted
             self.sent_count -= is_current

@@ -177,7 +177,7 @@ class Assignment:
         self.worker = worker
         self.lanes = worker.hardware.lanes_for(spec) * (spec.group or 1)  # grains that run at once
         self.pace = pace
-        self.share = job.grains.add_worker(worker.load)
+        self.share = job.grains.add_worker(worker.load, 1.0 if spec.requirements is None else spec.requirements.weight)
         self.timing = Timing(pace, worker.timing.round_trip_s, self.lanes, has_rounds=spec.rounds)
         self.admission = Admission(needs_memory=bool(job.declared_bytes), is_gang=spec.gang is not None)
         self.blobs = WorkerBlobs()
