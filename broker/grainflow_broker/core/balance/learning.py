@@ -8,12 +8,15 @@ from statistics import median
 
 from grainflow_broker.core.state.costs import Sample
 from grainflow_broker.core.state.model import Assignment, Job
+from grainflow_broker.core.state.timing import Timing
 
 _BINS = 1024
 _BINS_PER_WORKER = 8
 WORTH_LEARNING_S = 0.01  # in a shorter round, the timings are mostly noise
 _MANY_WORKERS = 32
-_ODD = 0.01  # of a round's grains
+_FIRST_ROUNDS = 3
+_SURPRISE = 0.1  # of a worker's time
+_DRIFT = 1.25
 _NEIGHBOURS = 5
 _CHANGE = 1.5
 _COLD = 20  # times the pace of the grains that follow
@@ -26,14 +29,17 @@ def learn(job: Job) -> None:
     assignments = [
         each for each in job.assignments.values() if each.timing.samples and not each.timing.is_bound_by_link
     ]
-    if len(assignments) > _MANY_WORKERS and sum(each.timing.odd_grains for each in assignments) < _ODD * (
-        job.total or 0
-    ):
-        return  # this would hold up many workers, and their paces have followed each report
+    if not job.total or not any(each.timing.busy_s > WORTH_LEARNING_S for each in assignments):
+        return
+    # Every worker waits while costs are learned, so a round that went as expected only refines the paces.
+    if job.rounds_run > _FIRST_ROUNDS or len(assignments) > _MANY_WORKERS:
+        steady = [each for each in assignments if _went_as_expected(each.timing)]
+        if len(assignments) - len(steady) <= len(assignments) // _MANY_WORKERS:
+            for each in steady:
+                each.pace.settle(each.timing.busy_s / each.timing.work, changed=False)
+            return
     samples = {assignment: _without_cold_start(assignment) for assignment in assignments}
-    if not job.total or not any(
-        sum(s for _, _, s in samples[assignment]) > WORTH_LEARNING_S for assignment in assignments
-    ):
+    if not any(sum(s for _, _, s in samples[assignment]) > WORTH_LEARNING_S for assignment in assignments):
         return
     rates = {assignment: _rates(job, samples[assignment]) for assignment in assignments}
     paces = {assignment: _typical(rates[assignment]) for assignment in assignments}
@@ -56,6 +62,12 @@ def learn(job: Job) -> None:
     factor = job.costs.learn(job.total, max(_BINS, _BINS_PER_WORKER * len(job.assignments)), ratios)
     for assignment in job.assignments.values():
         assignment.pace.scale(factor)
+
+
+def _went_as_expected(timing: Timing) -> bool:
+    """Whether its reports held few surprises, and its pace was much the same at the end, overall and before."""
+    paces = timing.pace.seconds, timing.busy_s / timing.work, *timing.pace.rounds[-1:]
+    return timing.surprise_s < _SURPRISE * timing.busy_s and max(paces) < _DRIFT * min(paces)
 
 
 def _without_cold_start(assignment: Assignment) -> list[Sample]:

@@ -123,7 +123,8 @@ class Timing:
         self.is_recalled = False
         self.is_on_trial = False
         self.samples: list[Sample] = []  # of this round, in seconds
-        self.odd_grains = 0  # of this round, in reports that did not take as long as expected
+        self.work = self.busy_s = 0.0  # of this round
+        self.surprise_s = 0.0  # by how much its reports were longer or shorter than expected
         self._lanes = lanes
         self._most_samples = _MOST_SAMPLES if has_rounds else 2
 
@@ -168,10 +169,10 @@ class Timing:
             grains, work, seconds = grains - (stop - start), work - costs.work(start, stop), max(seconds - took_s, 0.0)
         if self.is_on_trial and grains < self._lanes:
             seconds *= grains / self._lanes  # its other lanes were idle, and could have run as much again
+        self.work, self.busy_s = self.work + max(work, 1e-9), self.busy_s + seconds
+        self.surprise_s += abs(seconds - work * self.pace.seconds) if was_measured else 0.0
         if self.pace.observe(max(work, 1e-9), grains, seconds):
             self.samples.clear()  # they were its warm-up
-        if was_measured and not self.pace.is_steady:
-            self.odd_grains += grains
         if len(self.samples) < self._most_samples:
             self.samples += samples
         self.is_on_trial = False
@@ -184,4 +185,5 @@ class Timing:
         self.is_on_trial = False
 
     def end_round(self) -> None:
-        self.samples, self.odd_grains, self.is_on_trial = [], 0, False
+        self.samples, self.is_on_trial = [], False
+        self.work = self.busy_s = self.surprise_s = 0.0
