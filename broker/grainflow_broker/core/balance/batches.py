@@ -83,8 +83,8 @@ def _count_by_time(assignment: Assignment, forecast: Forecast, start: int, stop:
     free_s, pace = forecast.timing(assignment, now_s)
     shortest_s = max(_SHORTEST_S, assignment.timing.latency_s / 2, forecast.sweep_s)
     longest_s = _LONGEST_IN_ORDER_S if job.spec.in_order else _LONGEST_S
-    if job.rounds_run and assignment.pace.is_steady:
-        longest_s *= 2  # its costs and its pace are both known
+    if job.rounds_run and assignment.pace.is_steady and not assignment.timing.link_pace:
+        longest_s *= 2  # its costs and its pace are both known, and its results are small
     longest_s = max(longest_s, min(_SWEEPS * forecast.sweep_s, _LONGEST_OF_ALL_S))
     if (slowdown := assignment.share.slowdown()) > 1:
         # Other jobs fill any gap that this one leaves, so its last batches need not be small.
