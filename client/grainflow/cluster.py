@@ -18,7 +18,7 @@ from typing import IO, Self
 from grainflow import options
 from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
-from grainflow_protocol.settings import IPC_PATH_BYTES, variable
+from grainflow_protocol.settings import IPC_PATH_BYTES, direct_mode, variable
 
 _SUPERVISOR_STOPPED = "the embedded supervisor has stopped; its message, if any, is on standard error"
 
@@ -40,6 +40,7 @@ class LocalCluster:
         if device == "auto":
             device = variable("GRAINFLOW_DEVICE") or device
         logs.chosen_by_variables("warning")  # so that a bad value is an error here, and not in its processes
+        direct_mode()
         path = _socket_path()
         self.address = f"ipc://{path}"
         self._lock = threading.Lock()

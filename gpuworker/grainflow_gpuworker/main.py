@@ -18,6 +18,7 @@ from grainflow_gpuworker.host.supervised import SupervisedSlot
 from grainflow_gpuworker.host.supervisor import Supervisor
 from grainflow_protocol import logs
 from grainflow_protocol.errors import DeviceError, GrainflowError
+from grainflow_protocol.settings import direct_mode
 from grainflow_protocol.transfer import addresses
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.keys import Keys
@@ -40,7 +41,7 @@ def run(
     envs_only: bool = False,
 ) -> None:
     slots = find_slots(device, procs, memory, needs_cupy=not envs_only)
-    _check_gang_settings(gang_listen, gang_advertise, len(slots))
+    _check_link_settings(gang_listen, gang_advertise, len(slots))
     slots = [replace(slot, gang_listen=gang_listen, gang_advertise=gang_advertise) for slot in slots]
     name = plain_text(name or socket.gethostname())
     with echo.through_pipes():
@@ -50,9 +51,10 @@ def run(
         supervisor.run()
 
 
-def _check_gang_settings(listen: str, advertise: str | None, workers: int) -> None:
+def _check_link_settings(listen: str, advertise: str | None, workers: int) -> None:
     try:
         addresses.check(listen, advertise)
+        direct_mode()
     except ValueError as error:
         raise GrainflowError(str(error)) from None
     ports = 0 if listen in (addresses.AUTO, addresses.OFF) else len(addresses.listening_place(listen).ports)

@@ -52,6 +52,13 @@ def variable(name: str) -> str:
     return trimmed(os.environ.get(name, ""))
 
 
+def direct_mode() -> str:
+    """How large payloads may pass the broker by: "auto", "tcp" (never in shared memory) or "off"."""
+    if (mode := unquoted(variable("GRAINFLOW_DIRECT")).lower() or "auto") not in ("auto", "tcp", "off"):
+        raise ValueError(f"GRAINFLOW_DIRECT must be auto, tcp or off, not {mode!r}")
+    return mode
+
+
 def _bare(text: str, setting: str, example: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{setting} must be text such as {example!r}, not {type(text).__name__}")

@@ -47,7 +47,12 @@ def seen_by(client):
 def spools(process=None):
     """The sizes of the nameless files that it has open."""
     links = Path(f"/proc/{process or os.getpid()}/fd").iterdir()
-    return sorted(link.stat().st_size for link in links if link.exists() and str(link.resolve()).endswith("(deleted)"))
+    targets = {link: str(link.resolve()) for link in links if link.exists()}
+    return sorted(
+        link.stat().st_size
+        for link, target in targets.items()
+        if target.endswith("(deleted)") and "memfd:" not in target
+    )
 
 
 def test_after_an_edit_only_that_file_crosses(far, sent):

@@ -5,6 +5,8 @@ A script is a generator. It yields a call to wait for it, or a number of seconds
 
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from grainflow.calls.base import ListCall
 from grainflow.calls.gangs import GangCall
 from grainflow.calls.prepare import freeze_arguments
@@ -16,7 +18,10 @@ from grainflow.shipping import items as sources
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.program import Program
+from grainflow_protocol.transfer.client_end import ClientEnd
 from grainflow_protocol.wire import messages as m
+from grainflow_protocol.wire.link import Reference
+from simulator.direct import Links
 from simulator.network import Dialer
 from simulator.work import join, mix
 
@@ -24,13 +29,17 @@ from simulator.work import join, mix
 class Client:
     """It also stands in for the `Connection` that calls are given."""
 
-    def __init__(self, world, script, latency_s=1e-4):
+    def __init__(self, world, script, latency_s=1e-4, is_direct=False):
         self.world = world
         self.is_done = False
         self.pump = self.asset_store = self
         self.ledgers = {}
         self.warnings = []
-        self.dialer = Dialer(world, m.Hello("client", world.new_id(), "3"), self, latency_s)
+        self.id, self._is_direct = world.new_id(), is_direct
+        self.dialer = Dialer(world, m.Hello("client", self.id, "3"), self, latency_s)
+        self.links = Links(self, self.id)
+        self.transfers = ClientEnd(self.links, self.dialer.send, self.on_message, self._open_ledger, world.new_id)
+        self.links.listener = self.transfers
         self._script = script(self)
         self._awaited = None
         self._is_started = False
@@ -80,8 +89,14 @@ class Client:
     def die(self):
         self.is_done = True
         self.dialer.close()
+        self.links.close(0.0)
+
+    def _open_ledger(self, id):
+        return None if (ledger := self.ledgers.get(id)) is None or ledger.is_closed else ledger
 
     def on_served(self):
+        if not self.transfers.is_empty:
+            self.transfers.sweep()
         while self._awaited is not None and not self.is_done and self._is_due(self._awaited):
             self._resume()
 
@@ -117,15 +132,22 @@ class Client:
     def on_message(self, message, payload):
         if isinstance(message, m.Warn):
             self.warnings.append(message.text)
+        elif isinstance(message, m.Introduce):
+            self.links.introduced(message)
         elif (ledger := self.ledgers.get(getattr(message, "job", None))) is not None:
+            if isinstance(message, m.Pull):
+                self.transfers.note_pull(message)
+            elif payload and isinstance(payload[0], Reference):
+                payload = self.transfers.resolve(message, payload[0])
             ledger.receive(message, payload, self.world.now_s)
 
     def on_lost(self):
+        self.links.drop()
         for ledger in self.ledgers.values():
             ledger.lose_link(self.world.now_s)
 
     def for_job(self):
-        return SimpleNamespace(environment=m.JobEnvironment())
+        return SimpleNamespace(environment=m.JobEnvironment(self.id if self._is_direct else 0))
 
     def running_user_code(self):
         return self
@@ -144,7 +166,9 @@ class Client:
         raise error
 
     def open(self, ledger, wait_s, journal):
-        ledger.send = self.dialer.send
+        ledger.send = self.transfers.send
+        if self._is_direct:
+            ledger.spec = replace(ledger.spec, id=ledger.id)
         self.ledgers[ledger.id] = ledger
 
     def check_open(self):

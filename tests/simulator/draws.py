@@ -36,6 +36,7 @@ def run_with_faults(seed, *, faults=True):
     is_tight = draw.random() < 0.5
     is_shared = faults and seed % 3 == 0
     has_bad_hosts = faults and seed % 5 < 2
+    is_direct = seed % 7 > 2
     rounds_per_snapshot = 1 + seed % 4
 
     def wants_snapshot(replay):
@@ -43,6 +44,7 @@ def run_with_faults(seed, *, faults=True):
 
     with (
         mock.patch.multiple(limits, **_SMALL_LIMITS) if is_tight else contextlib.nullcontext(),
+        mock.patch.object(limits, "DIRECT_BYTES", 1000) if is_direct else contextlib.nullcontext(),
         mock.patch.object(ReplayLog, "wants_snapshot", wants_snapshot),
     ):
         world = World(seed, jitter=draw.choice([0, 0.05, 0.5]), cache_bytes=8192 if is_tight else 1 << 28)
@@ -53,12 +55,15 @@ def run_with_faults(seed, *, faults=True):
         # The first host is always sound. Of the others, those that are bad are so for every job, each in its own way.
         bad = [host.name for host in world.hosts[1:] if has_bad_hosts and draw.random() < 0.6]
         for _ in range(draw.choice([2, 3, 4] if is_shared else [1, 1, 2, 3])):
-            world.add_client(draw_script(draw, faults, is_shared, bad), latency_s=draw.choice([1e-4, 1e-4, 0.01]))
+            script = draw_script(draw, faults, is_shared, bad)
+            world.add_client(script, latency_s=draw.choice([1e-4, 1e-4, 0.01]), is_direct=is_direct)
         for _ in range(draw.randint(1, 3) if seed % 4 == 2 else 0):
             world.add_client(draw_gangs(draw, faults), latency_s=draw.choice([1e-4, 0.01]))
         kills = [None] * 2  # a third death in one grain would rightly be taken for its fault
         for _ in range(draw.randrange(10) if faults else 0):
             world.at(0.2 + draw.expovariate(draw.choice([1, 10])), strike, world, draw, kills, bool(bad))
+        for _ in range(draw.randrange(8) if is_direct and faults else 0):
+            world.at(0.15 + draw.expovariate(draw.choice([3, 20])), strike_direct_links, world, draw)
         world.run()
         world.run_to_rest()
         invariants.check_nothing_is_left(world)
@@ -111,6 +116,17 @@ def strike(world, draw, kills, has_bad_hosts):
         case 11:
             client.dialer.send(Restart({host.name: 0}, force=draw.random() < 0.3))
             client.dialer.flush()
+
+
+def strike_direct_links(world, draw):
+    host = draw.choice(world.hosts)
+    match draw.randrange(4):
+        case 0:
+            host.is_walled = not host.is_walled
+        case 1:
+            host.dial_s = draw.uniform(0, 2 * limits.DIRECT_PATIENCE_S)
+        case _:
+            host.cut_direct_links(draw.choice([0.0, 0.01, limits.DIRECT_SILENCE_S]))
 
 
 def draw_script(draw, faults, is_shared, bad):

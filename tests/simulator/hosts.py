@@ -21,6 +21,8 @@ class Host:
         self.site = site  # and these, for devices of one machine
         self.cold_waves = []  # seconds for which a compile holds up every lane, each time that grains start
         self.warm_at_s = -1.0
+        self.is_walled = False  # no direct link to a client can be made
+        self.dial_s = 4 * latency_s  # to make one
         self.is_gone = self.is_leaving = False
         self._boot()
 
@@ -75,6 +77,11 @@ class Host:
         """Each end gives up by its own clock."""
         for dialer in [self.dialer, *([self.worker.dialer] if self.worker else [])]:
             dialer.cut(*(self.world.random.uniform(0.8, 1.2) * SILENCE_S for _ in range(2)))
+        self.cut_direct_links(SILENCE_S)
+
+    def cut_direct_links(self, noticed_s):
+        for end in self.worker.links.ends.values() if self.worker else ():
+            end.cut(noticed_s, 2 * noticed_s)
 
     def on_message(self, message, payload):
         worker = self.worker

@@ -48,3 +48,7 @@ def check_nothing_is_left(world):
     assert not scheduler.placement.gang_queue.gangs
     for host in world.hosts:
         assert host.is_gone or not (host.is_leaving or host.worker.jobs), host.name
+        assert host.is_gone or not host.worker.transfers.transfers, host.name
+    for client in [client for client in world.clients if not client.dialer.is_closed]:
+        client.transfers.sweep()
+        assert client.transfers.is_empty

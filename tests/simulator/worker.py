@@ -6,8 +6,10 @@ from grainflow_gpuworker.run.inbox import Inbox
 from grainflow_gpuworker.run.packing import ResultPacker
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_protocol import payloads
+from grainflow_protocol.transfer.worker_end import WorkerEnd
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.pump import BACKGROUND_TICK_S
+from simulator.direct import Links
 from simulator.lanes import Lane
 from simulator.network import Dialer
 from simulator.ranks import Rank
@@ -32,10 +34,13 @@ class Worker:
         hello = m.Hello("worker", self.id, "3", name=host.name, host=host.site, supervisor=host.id)
         hello.hardware = m.Hardware(host.kind, "", host.uuid, host.memory, host.lanes, labels={"name": host.name})
         self.dialer = Dialer(world, hello, self, host.latency_s, host.bytes_per_s)
+        self.links = Links(self, self.id, host)
+        self.transfers = WorkerEnd(self.links, self.dialer.send, self._on_job_message, self._spec_of, world.new_id)
+        self.links.listener, send = self.transfers, self.transfers.send
         self._fair_share = FairShare()
-        self._reporter = Reporter(self._fair_share, self.backend, self.packer, self.dialer.send)
+        self._reporter = Reporter(self._fair_share, self.backend, self.packer, send)
         self._lanes = {}
-        self._inbox = Inbox(self.backend, self._fair_share, self._reporter, self.dialer.send, hello.hardware, _ignore)
+        self._inbox = Inbox(self.backend, self._fair_share, self._reporter, send, hello.hardware, _ignore)
         self.jobs = self._inbox.jobs
         self._is_alive, self._is_ticking, self._is_frozen = True, False, False
         self._wakes_at_s = None
@@ -50,6 +55,7 @@ class Worker:
     def stop(self, noticed_s):
         self._is_alive = False
         self.dialer.close(noticed_s)
+        self.links.close(noticed_s)
 
     def suspects(self):
         loading = self._fair_share.loading
@@ -74,7 +80,7 @@ class Worker:
         if (throttle_ends_s := self._fair_share.throttle_ends_s) not in (None, self._wakes_at_s):
             self._wakes_at_s = throttle_ends_s
             self.after(throttle_ends_s - now_s + 1e-6, self.on_served)
-        if self._lanes and not self._is_ticking:
+        if (self._lanes or self.transfers.transfers) and not self._is_ticking:
             self._is_ticking = True
             self.after(BACKGROUND_TICK_S, self._tick)
         self.dialer.flush()
@@ -111,6 +117,7 @@ class Worker:
 
     def _tick(self):
         self._is_ticking = False
+        self.transfers.tick(BACKGROUND_TICK_S)
         self._reporter.watch(self.world.now_s)
         self.on_served()
 
@@ -122,10 +129,18 @@ class Worker:
             self.host.vanish()
             return
         self._inbox.close_all()
+        self._forget(None)
         for rank in self._ranks():
             rank.go_on()
         if self._inbox.closing:
             self.after(_ORPHAN_S, self._quit_if_running, self._inbox.closing[0])
+
+    def _forget(self, client):
+        self.transfers.forget(client)
+        self.links.drop(client)
+
+    def _spec_of(self, handle):
+        return self.jobs[handle].spec if handle in self.jobs else None
 
     def _quit_if_running(self, job):
         if job in self._inbox.closing:
@@ -138,10 +153,15 @@ class Worker:
             self.host.kill_worker("was killed by SIGKILL")
         elif isinstance(message, m.Dismiss):
             self.host.vanish()
+        elif isinstance(message, m.ClientLeft):
+            self._forget(message.client)
         elif isinstance(message, m.JobMessage):
-            self._inbox.receive(message, payload, self.world.now_s)
-            for rank in self._ranks():
-                rank.receive(message, payload)
+            self.transfers.receive(message, payload)
+
+    def _on_job_message(self, message, payload):
+        self._inbox.receive(message, payload, self.world.now_s)
+        for rank in self._ranks():
+            rank.receive(message, payload)
 
     def _is_fatal(self, batch):
         if (job := self.jobs.get(batch.job)) is None:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from unittest import mock
 
 import psutil
 
@@ -128,10 +129,15 @@ class TcpCluster:
 
     def start_worker(self, name, *flags, procs=1, device="cpu", address=None, **environment):
         arguments = address or self.address, "--device", device, "--procs", procs, "--name", name, *flags
-        return self.run("worker", *arguments, **environment)
+        return self.run("worker", *arguments, **self._confined_to(address) | environment)
+
+    def _confined_to(self, address):
+        """A relay stands for a peer's whole network, so no direct link may pass it by."""
+        return {"GRAINFLOW_DIRECT": "off"} if any(relay.address == address for relay in self._relays) else {}
 
     def client(self, address=None, **options):
-        self._clients.append(gf.Client(address or self.address, **{"token": TOKEN} | options))
+        with mock.patch.dict(os.environ, self._confined_to(address)):
+            self._clients.append(gf.Client(address or self.address, **{"token": TOKEN} | options))
         return self._clients[-1]
 
     def relay(self, bytes_per_s=None):

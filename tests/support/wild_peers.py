@@ -15,6 +15,7 @@ from grainflow_protocol.wire.link import Link
 
 _FROM_CLIENT = [m.Open, m.Blob, m.Submit, m.Pulled, m.Credit, m.Stop, m.Close, m.StatusRequest, m.Cancel]
 _FROM_WORKER = [m.Report, m.Folded, m.Raised, m.Exported, m.Adopted, m.Close, m.Drain, m.Card, m.Relayed, m.RelayRead]
+_FROM_WORKER += [m.Introduce, m.Reach, m.Unfetched]
 _USUAL = {"client": _FROM_CLIENT, "worker": _FROM_WORKER, "supervisor": [m.Died, m.Readings]}
 _type_info = functools.cache(inspect.type_info)
 

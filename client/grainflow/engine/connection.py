@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from grainflow.engine.outage import Outage
 from grainflow.engine.route import Route
 from grainflow.engine.signals import SignalGuard
@@ -21,6 +23,7 @@ from grainflow.ledger.job import Ledger
 from grainflow.shipping.assets import AssetStore
 from grainflow.shipping.environment import VersionCheck
 from grainflow.shipping.variables import Variables
+from grainflow_protocol import settings
 from grainflow_protocol.errors import (
     BuildError,
     Cancelled,
@@ -31,11 +34,13 @@ from grainflow_protocol.errors import (
     ProtocolError,
     VersionMismatch,
 )
+from grainflow_protocol.transfer.client_end import ClientEnd
+from grainflow_protocol.transfer.links import DirectLinks
 from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id, numpy_version
 from grainflow_protocol.wire.keys import Keys
-from grainflow_protocol.wire.link import Payload
+from grainflow_protocol.wire.link import Payload, Reference
 from grainflow_protocol.wire.pump import Pump
 
 if TYPE_CHECKING:
@@ -66,6 +71,7 @@ class Connection:
     ) -> None:
         self.address = address
         self._route = route
+        self._direct_mode = settings.direct_mode()
         self.is_closed = False
         self.has_blocking_callers = True  # they serve the link as they wait, which async callers do not
         self.why_no_workers: Callable[[], str] = lambda: ""  # says so if the cluster can never have any again
@@ -91,6 +97,9 @@ class Connection:
         self._versions = VersionCheck(self.warn)
         self.asset_store = AssetStore(hello.id, variables, is_local=address.startswith("ipc://"))
         self._dialer = Dialer(address if route is None else route.endpoint(), keys, hello, self)
+        self._links = DirectLinks(self._dialer, self._direct_mode, is_client=True)
+        self._transfers = ClientEnd(self._links, self._dialer.send, self.on_message, self._ledgers.get, new_id)
+        self._links.listener = self._transfers
         self.pump = Pump(self._dialer, self._tick, self._on_fault)
         self._background_thread: int | None = None
         self._background_thread = self.pump.start()
@@ -171,7 +180,9 @@ class Connection:
                 raise LimitExceeded(f"a client has at most {limits.JOBS_PER_CLIENT} open jobs: close some")
         if self._versions.unsaid:
             self._versions.warn_if_used(ledger.program)
-        ledger.send, ledger.recovery.warn = self._dialer.send, self.warn
+        ledger.send, ledger.recovery.warn = self._transfers.send, self.warn
+        if self._direct_mode != "off":
+            ledger.spec = replace(ledger.spec, id=ledger.id)
         if journal is not None:
             self._journals.add(journal)
         self._ledgers[ledger.id] = ledger
@@ -216,6 +227,8 @@ class Connection:
             journals = list(self._journals)
             for ledger in list(self._ledgers.values()):
                 self.close_job(ledger, Cancelled("the client was closed"))
+            self._links.close()
+            self._transfers.sweep()
         self.pump.close()
         for journal in journals:
             journal.close()
@@ -257,6 +270,10 @@ class Connection:
         # Time that this process spent frozen or asleep is not held against anyone.
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
         self._sweep()
+        if self._links.is_active:
+            self._links.tick(elapsed_s)
+        if not self._transfers.is_empty:
+            self._transfers.sweep()
         if self._route is not None and not self._dialer.is_up and self._route.endpoint() != self._dialer.address:
             self._dialer.address = self._route.endpoint()
             self._dialer.reconnect()
@@ -332,6 +349,10 @@ class Connection:
                 if type(message) is m.Printed and message.packages:
                     self._versions.compare(message.worker, message.packages)
                     self._versions.warn_if_used(ledger.program)
+                if type(message) is m.Pull:
+                    self._transfers.note_pull(message)
+                elif payload and type(payload[0]) is Reference and type(message) is m.Results:
+                    payload = self._transfers.resolve(message, payload[0])
                 ledger.receive(message, payload, time.monotonic())
                 if ledger.is_closed:
                     self._forget(ledger)
@@ -340,6 +361,8 @@ class Connection:
         elif isinstance(message, m.Status):
             if message.request in self.statuses:
                 self.statuses[message.request] = message
+        elif isinstance(message, m.Introduce) and not self.is_closed:
+            self._links.introduced(message)
         elif isinstance(message, m.Warn):
             self.warn(m.plain_text(message.text, 2000))
 
@@ -348,6 +371,7 @@ class Connection:
         # A program that exits stops its embedded broker, perhaps with a round still running.
         level = logging.WARNING if is_awaited and threading.main_thread().is_alive() else logging.INFO
         self.warn(f"lost the broker at {self.address}; dialling again", level)
+        self._links.drop()
         for ledger in self._ledgers.values():
             ledger.lose_link(time.monotonic())
         for number, answer in self.host_answers.items():

@@ -90,6 +90,13 @@ class Ledger:
                 return round
         return None
 
+    def lacks(self, start: int, stop: int) -> bool:
+        """Whether the round under way still waits for any of these grains."""
+        return bool(self.rounds and self.rounds[0].missing.within(start, stop))
+
+    def is_current(self, serial: int) -> bool:
+        return bool(self.rounds) and self.rounds[0].spec.serial == serial
+
     def _begin_next(self, now_s: float) -> None:
         if self.recovery.wants_snapshot(self._number, bool(self.rounds)):
             self.rounds.appendleft(RoundLedger(collect=True, snapshot=True))

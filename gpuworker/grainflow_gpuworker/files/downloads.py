@@ -121,7 +121,8 @@ class Downloads:
                 asked.append([draft for draft, _ in pieces])
                 yield [msgspec.msgpack.encode(Read([piece for _, piece in pieces]))]
 
-        with contextlib.closing(self._fetcher.exchange(self._handle, requests())) as answers:
+        size = sum(draft.entry.size for draft, _ in drafts)
+        with contextlib.closing(self._fetcher.exchange(self._handle, requests(), size)) as answers:
             for parts in answers:
                 self._check()
                 for draft, data in zip(asked.popleft(), parts, strict=True):

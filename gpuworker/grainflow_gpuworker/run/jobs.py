@@ -148,6 +148,11 @@ class ActiveBatch:
         return each_s * (self.job.spec.group or 1)
 
     @property
+    def lacks_items(self) -> bool:
+        """Whether one of its blocks could not be fetched from the client."""
+        return bool(self.blocks) and not all(block.payload for _, _, block in self.blocks)
+
+    @property
     def is_wanted(self) -> bool:
         return not self.job.is_closed and self.round.serial > self.job.stopped_serial
 

@@ -35,9 +35,13 @@ from grainflow_gpuworker.surroundings.packages import LoadedPackages
 from grainflow_gpuworker.surroundings.variable_reads import VariableReads
 from grainflow_protocol import current
 from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.settings import direct_mode
+from grainflow_protocol.transfer import addresses
+from grainflow_protocol.transfer.links import DirectLinks
+from grainflow_protocol.transfer.worker_end import WorkerEnd
 from grainflow_protocol.wire import heap, trace
 from grainflow_protocol.wire import messages as m
-from grainflow_protocol.wire.dialer import PYTHON, Dialer, numpy_version
+from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id, numpy_version
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.pump import BACKGROUND_TICK_S, Pump
 
@@ -47,6 +51,7 @@ if TYPE_CHECKING:
 _ORPHAN_S = 1.0  # how long a grain may go on after its link has gone
 _TIDY_AFTER_S = 1.0
 _SLOW_SETUP_S = 0.5
+_LONGEST_TICK_S = 0.3
 
 clock = time.perf_counter
 
@@ -74,12 +79,17 @@ class Worker:
         hardware = _hardware(settings, backend)
         self._dialer = Dialer(settings.address, settings.keys, _hello(settings, hardware), self)
         self._pump = Pump(self._dialer, self._tick, self._crash)
+        new_links = _link_maker(settings)
+        self._links = new_links(self._dialer)
+        self._transfers = WorkerEnd(self._links, self._dialer.send, self._on_job_message, self._spec_of, new_id)
+        self._links.listener = self._transfers
+        self._ticked_s = clock()
         cache = Cache(settings.cache, settings.cache_bytes)
         # An embedded worker shares its client's terminal, so echoing would print each line twice.
         self._output = Output(lambda: workspaces.job, settings.pipes, echoes=not settings.address.startswith("ipc://"))
         signal.signal(signal.SIGTERM, self._ask_to_leave)
         self._surroundings = Surroundings()
-        fetcher = Fetcher(settings.address, settings.keys)
+        fetcher = Fetcher(settings.address, settings.keys, new_links, self._spec_of)
         self._workspaces = workspaces = Workspaces(fetcher, cache, backend.memory, self._surroundings)
         current.worker_files = functools.cache(lambda: _file_service(cache, fetcher, workspaces))
         self._variable_reads = VariableReads(lambda: workspaces.job, by_design=set(settings.slot.environment))
@@ -87,10 +97,10 @@ class Worker:
         has_clients = settings.address.startswith("ipc://") or settings.slot.env_name.partition("/")[0]
         self._packages = None if has_clients else LoadedPackages(self._dialer.send)
         self._packer = ResultPacker(backend, self._quit, workspaces)
-        self._reporter = Reporter(self._fair_share, backend, self._packer, self._dialer.send)
+        self._reporter = Reporter(self._fair_share, backend, self._packer, self._transfers.send)
         self._postponed: list[tuple[m.Adopt, Payload]] = []
         forks.watch(self._cut_slices_short)
-        self._inbox = Inbox(backend, self._fair_share, self._reporter, self._dialer.send, hardware, self._on_freed)
+        self._inbox = Inbox(backend, self._fair_share, self._reporter, self._transfers.send, hardware, self._on_freed)
 
     def run(self) -> NoReturn:
         gc.freeze()  # the collector need not scan imported modules again
@@ -218,6 +228,8 @@ class Worker:
     def _run_slice(self, batch: ActiveBatch, runner: Runner, lane: int) -> None:
         slice = self._fair_share.begin(batch, clock(), may_be_long=not self._is_gpu or batch.job.waits_for_device)
         slice.lane = runner.lane
+        if self._transfers.transfers:
+            self._pump.hand_over()  # or a report would wait for a tick, and its link would seem slow
         self._pump.lock.release()
         runner.run(slice)
         if self._result_thread is not None:
@@ -283,6 +295,11 @@ class Worker:
         self._output.send_pending(self._dialer.send)
         self._variable_reads.send_pending(self._dialer.send)
         self._page.heartbeat += 1
+        # Time for which a grain held the GIL is not held against a client.
+        elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
+        if self._links.is_active:
+            self._links.tick(elapsed_s)
+            self._transfers.tick(min(elapsed_s, 3 * BACKGROUND_TICK_S))
         if self._wants_to_leave:
             self._leave()
         is_busy = bool(self._fair_share.running or self._fair_share.loading)
@@ -313,7 +330,7 @@ class Worker:
             self._output.reset_streams()
             self._backend.release_memory()
             heap.release()
-        return is_busy
+        return is_busy or bool(self._transfers.transfers)
 
     def _on_freed(self, job: LoadedJob) -> None:
         if warning := self._workspaces.free(job):
@@ -344,6 +361,8 @@ class Worker:
             self._orphans.setdefault(job, clock())
 
     def _forget(self, client: int | None) -> None:
+        self._transfers.forget(client)
+        self._links.drop(client)
         self._workspaces.forget(client)
         if self._packages is not None:
             self._packages.forget(client)
@@ -352,19 +371,30 @@ class Worker:
         """Do nothing: the supervisor is refused too, and logs it once for the whole host."""
 
     def on_message(self, message: m.Message, payload: Payload) -> None:
-        if type(message) is m.Adopt:
-            self._adopt(message, payload)
-        elif isinstance(message, m.JobMessage):
-            if self._rank is not None and self._rank.handle == message.job:
-                self._rank.receive(message, payload)
-                if isinstance(message, m.Close):
-                    self._leave_gang()
-            self._inbox.receive(message, payload, clock())
+        if isinstance(message, m.JobMessage):
+            self._transfers.receive(message, payload)
+            if self._transfers.transfers:
+                self._pump.wake_background()
+        elif isinstance(message, m.Introduce):
+            self._links.introduced(message)
         elif isinstance(message, m.ClientLeft):
             self._forget(message.client)
             self._tidy_at_s = clock() + _TIDY_AFTER_S
         elif isinstance(message, m.Dismiss):
             self._dismiss()
+
+    def _on_job_message(self, message: m.JobMessage, payload: Payload) -> None:
+        if type(message) is m.Adopt:
+            self._adopt(message, payload)
+            return
+        if self._rank is not None and self._rank.handle == message.job:
+            self._rank.receive(message, payload)
+            if isinstance(message, m.Close):
+                self._leave_gang()
+        self._inbox.receive(message, payload, clock())
+
+    def _spec_of(self, handle: int) -> m.JobSpec | None:
+        return None if (job := self._inbox.jobs.get(handle)) is None else job.spec
 
     def _adopt(self, message: m.Adopt, payload: Payload) -> None:
         """Take over moved grains. Unpickling may import their modules, so it waits while another client's job runs."""
@@ -384,6 +414,14 @@ class Worker:
         for message, payload in postponed:
             self._adopt(message, payload)
         self._pump.announce()
+
+
+def _link_maker(settings: launch.Launch) -> Callable[[Dialer], DirectLinks]:
+    """Direct links listen on the same address as gangs do, but leave the ports that are named to gangs."""
+    if (listen := settings.slot.gang_listen) != addresses.OFF:
+        is_auto = listen == addresses.AUTO or settings.address.startswith("ipc://")
+        listen = addresses.AUTO if is_auto else addresses.without_ports(listen)
+    return functools.partial(DirectLinks, mode=direct_mode(), listen=listen, is_client=False)
 
 
 def _file_service(cache: Cache, fetcher: Fetcher, workspaces: Workspaces) -> object:

@@ -39,6 +39,11 @@ def listening_place(text: str) -> Place:
     return place
 
 
+def without_ports(text: str) -> str:
+    host = listening_place(text).host
+    return f"[{host}]" if ":" in host else host
+
+
 def advertised_place(text: str) -> Place:
     if (place := _parse(text)) is None or len(place.ports) > 1 or place.host in EVERY_ADDRESS:
         raise ValueError(f"--gang-advertise must be a HOST or HOST:PORT that other workers can dial, not {text!r}")

@@ -44,6 +44,7 @@ class Gate:
         self._socket, self._keys = socket, keys
         self.card = Card(os.urandom(16).hex().encode(), "", "", addresses.machine(), platform.machine())
         self.authenticator = socket.context.socket(zmq.REP)
+        self.authenticator.linger = 0
         self.authenticator.bind("inproc://zeromq.zap.01")
         socket.zap_domain = b"grainflow"
         socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # refuses everyone once the authenticator has closed

@@ -68,6 +68,14 @@ class Listener(Protocol):
         """The broker cannot be used until someone fixes the cause. The dialer keeps trying all the same."""
 
 
+class Companion(Protocol):
+    """Another socket, which whoever serves a dialer serves too."""
+
+    descriptors: list[int]
+
+    def serve(self) -> bool: ...
+
+
 class Dialer:
     """Keeps one link up. Every attempt has a new socket, so that nothing stale is ever delivered.
 
@@ -87,7 +95,8 @@ class Dialer:
         self.is_up = False
         self.is_flushed = True  # nothing has been queued since the last `serve`
         self.descriptors: list[int] = []
-        self._keys = keys
+        self.keys = keys
+        self._companion: Companion | None = None
         self._hello = hello
         hello.version, hello.features = VERSION, features.ALL
         self._listener = listener
@@ -108,6 +117,14 @@ class Dialer:
         if self.is_up:
             self.is_flushed = False
             self._link.send(message, payload)
+
+    def serve_too(self, companion: Companion | None) -> None:
+        self._companion = companion
+        self._list_descriptors()
+
+    def _list_descriptors(self) -> None:
+        others = [] if self._companion is None else self._companion.descriptors
+        self.descriptors = [] if self._open is None else [*(socket.fileno() for socket in self._open), *others]
 
     def serve(self, *, skip_monitor: bool = False) -> bool:
         """Send and receive everything that needs no waiting. Returns whether anything happened.
@@ -154,7 +171,10 @@ class Dialer:
                 sockets.send(socket, frame, flags, len(frame) < sockets.COPIED_BYTES)
             self.is_flushed = True
             if not sockets.get(socket, sockets.EVENTS) & sockets.READABLE:
-                return happened
+                if self._companion is None or not self._companion.serve():
+                    return happened
+                happened = True
+                continue
             happened = True
             is_copied = link.chunk_channel is None
             for message, payload in link.receive(sockets.receive(socket, sockets.NO_WAIT, is_copied)):
@@ -246,10 +266,10 @@ class Dialer:
         socket.reconnect_ivl = int(_FIRST_BACKOFF_S * 1000)
         socket.reconnect_ivl_max = int(_LONGEST_BACKOFF_S * 1000)
         socket.connect_timeout = 3000  # otherwise the kernel waits minutes for a host that was down
-        if self._keys is not None:
-            socket.curve_serverkey = self._keys.broker_public
-            socket.curve_publickey = self._keys.peer_public
-            socket.curve_secretkey = self._keys.peer_secret
+        if self.keys is not None:
+            socket.curve_serverkey = self.keys.broker_public
+            socket.curve_publickey = self.keys.peer_public
+            socket.curve_secretkey = self.keys.peer_secret
         events = int(zmq.EVENT_DISCONNECTED) | _HANDSHAKE_FAILED
         monitor = sockets.open_monitor(socket, events | _UNREACHABLE if _has_host_name(self.address) else events)
         try:
@@ -258,7 +278,7 @@ class Dialer:
             sockets.close(socket, monitor)
             raise ConnectError(f"cannot connect to {self.address}: {error.strerror}") from None
         self._open = socket, monitor
-        self.descriptors = [socket.fileno(), monitor.fileno()]
+        self._list_descriptors()
         self._watch_at_s = 0.0  # the monitor's descriptor signals nothing until its events have been read once
         self._link = Link()
         self._hello.silence_s = self.silence_s
@@ -267,11 +287,11 @@ class Dialer:
     def _diagnose(self) -> GrainflowError | None:
         """Find out whether a hang-up means a wrong token. A proxy whose broker is restarting hangs up too."""
         mechanism = _security_mechanism(self.address)
-        if mechanism == b"CURVE" and self._keys is not None:
+        if mechanism == b"CURVE" and self.keys is not None:
             return AuthError(f"the broker at {self.address} has another token: {WHERE_TO_GET_IT}")
         if mechanism == b"CURVE":
             return AuthError(f"the broker at {self.address} requires its token, so turn `insecure` off")
-        if mechanism == b"NULL" and self._keys is not None:
+        if mechanism == b"NULL" and self.keys is not None:
             return AuthError(
                 f"the broker at {self.address} runs with --insecure: "
                 "to accept that, pass --insecure or insecure=True here too"

@@ -11,6 +11,7 @@ SURROUNDINGS = "surroundings"  # `JobSpec.settings`, `JobEnvironment.variables` 
 FILES = "files"  # a `Want` with a payload, and the notes of a block
 RUNS = "runs"  # `AskHost` and `Status.hosts`
 ENVIRONMENTS = "environments"  # `Provide`, `Provided`, `Release` and `JobSpec.isolate`
+DIRECT = "direct"  # `JobSpec.id`, references, and the messages about direct links
 
 _WITHOUT = {
     HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
@@ -20,6 +21,7 @@ _WITHOUT = {
     FILES: "gf.File, gf.output, commands and key= do not work with it",
     RUNS: "it takes no detached runs",
     ENVIRONMENTS: "env= and isolate= do not work with it",
+    DIRECT: "large items, results and files pass through the broker",
 }
 ALL = tuple(_WITHOUT)
 FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features

@@ -13,6 +13,13 @@ PAYLOAD_BYTES = 16 * GIB
 PAYLOAD_PARTS = 500_000
 TRANSFERS_PER_LINK = 4096
 
+# Direct links between clients and workers
+DIRECT_BYTES = 256 * KIB  # a larger payload takes one
+DIRECT_LINKS = 128  # of one client
+DIRECT_PATIENCE_S = 0.25  # how long a payload waits for one to be made
+DIRECT_SILENCE_S = 2.0
+DIRECT_IDLE_S = 30.0
+
 # Items
 BLOCK_BYTES = 64 * KIB
 PULL_BYTES = 16 * MIB

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -23,6 +23,7 @@ from grainflow_protocol.wire.messages import (
     Chunk,
     ChunksRead,
     Close,
+    Id,
     JobMessage,
     Message,
     Open,
@@ -51,17 +52,27 @@ class Pieces:
         return self.size
 
 
+class Reference(msgspec.Struct, array_like=True, frozen=True):
+    """The only part of a payload that travels on a direct link. The broker passes it on, and charges it by `size`."""
+
+    size: Annotated[int, msgspec.Meta(gt=0, le=limits.PAYLOAD_BYTES + limits.GIB)]
+    key: Id
+
+    def __len__(self) -> int:
+        return self.size
+
+
 class ChunkHeader(bytes):
     """A frame that announces a chunk. The two are sent as one ZeroMQ message, so that the reader wakes only once."""
 
 
-# Each part is a `Buffer` whose items are single bytes. Only in the broker can a part be `Pieces`.
+# Each part is a `Buffer` whose items are single bytes. In the broker it can also be `Pieces` or a `Reference`.
 Payload = Sequence[Any]
 NO_PAYLOAD: Payload = ()
 
 _encode = msgspec.msgpack.Encoder().encode
-# Each part is either its bytes, or the size of what follows in chunks.
-_decode = msgspec.msgpack.Decoder(list[tuple[ANY_MESSAGE, list[bytes | int]]]).decode
+# Each part is its bytes, the size of what follows in chunks, or a reference.
+_decode = msgspec.msgpack.Decoder(list[tuple[ANY_MESSAGE, list[bytes | int | Reference]]]).decode
 
 
 def payload_bytes(payload: Payload) -> int:
@@ -166,6 +177,8 @@ class Link:
             if (fits and type(part) is not Pieces) or not size:
                 described.append(part)
                 self._envelope_bytes += size
+            elif type(part) is Reference:
+                described.append(part)
             else:
                 described.append(size)
                 large.append(part)

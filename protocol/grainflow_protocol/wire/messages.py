@@ -237,6 +237,7 @@ class JobSpec(Struct, array_like=True, frozen=True):
     has_setup: bool = False
     settings: bytes = b""  # what the script has set in its process, such as `sys.argv`; the broker only passes it on
     isolate: bool = False  # it gets worker processes of its own
+    id: Id = 0  # the client's own for the job, if it takes direct links
 
     @property
     def window_bytes(self) -> int:
@@ -284,6 +285,7 @@ class Close(JobMessage):
     wants_answer: bool = True
 
 
+JOB_ENDED = "its job has ended"  # why an `Asset` is refused
 MODULE_KEY = "module:"
 UPLOADS_KEY = "uploads:"  # answered by an `Entry` of `files/transfers.py` for each uploaded file
 FILES_KEY = "files:"  # and a number that is used once. The payload is a request, as in `files/transfers.py`.
@@ -362,6 +364,7 @@ class Pull(JobMessage):
     kind: BlobKind
     start: Index = 0
     stop: Index = 0
+    by_reference: bool = False  # the worker that needs these blocks can fetch the large ones itself
 
 
 class Results(JobMessage):
@@ -569,6 +572,63 @@ class Adopted(JobMessage):
     start: Index
     stop: Index
     landed: bool
+
+
+# About direct links, through the broker
+
+
+class Introduce(Message):
+    """From a worker or a fetcher to a client, or back. The broker replaces `peer`, its receiver, with its sender."""
+
+    peer: Id
+    offer: Annotated[bytes, Meta(max_length=limits.GANG_CARD_BYTES)]  # as in `transfer/switchboard.py`
+
+
+class Reach(Message):
+    """Whether this worker can fetch a client's blocks itself. Until it says so, it is taken to."""
+
+    client: Id
+    is_direct: bool
+
+
+class Unfetched(JobMessage):
+    """The worker could not fetch this block, and gives back the batches that need it."""
+
+    start: Index
+    stop: Index
+
+
+# On a direct link. Here `job` is the broker's handle, and `id` the client's own for the job.
+
+
+class Push(JobMessage):
+    """The payload is that of a `Report` or a `Folded`, whose first span this is."""
+
+    key: Id
+    id: Id
+    start: Index
+    stop: Index
+
+
+class Stored(Message):
+    """The client has the payload of this `Push`."""
+
+    key: Id
+
+
+class Fetch(Message):
+    """Ask for the block that a reference stands for."""
+
+    channel: Id  # for the answer
+    key: Id
+    id: Id
+    start: Index
+
+
+class Fetched(JobMessage):
+    """It has no payload if the client no longer has the block."""
+
+    key: Id
 
 
 # Between the ranks of a gang, through the broker

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from grainflow_broker.core.state.model import Job, Peer
 from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
-from grainflow_protocol.wire.messages import Asset, Want
+from grainflow_protocol.wire.messages import JOB_ENDED, Asset, Want
 
 _ENTRY_BYTES = 400
-_ENDED = "its job has ended"
 _SILENT_S = 1.0
 _SLOW_S = 10.0  # for a client that is heard from, and may be sending its answer
 
@@ -34,7 +33,7 @@ class AssetCache:
 
     def want(self, asker: Peer, job: Job | None, want: Want, payload: Payload, now_s: float) -> None:
         if job is None:
-            asker.send(Asset(want.job, want.key, refusal=_ENDED))
+            asker.send(Asset(want.job, want.key, refusal=JOB_ENDED))
         elif (answer := self._answers.get((job, want.key))) is not None:
             asker.send(*answer)
         else:
@@ -83,7 +82,7 @@ class AssetCache:
         if job not in self._requests:
             return
         for key in list(self._requests[job]):
-            self.answer(job, Asset(job.id, key, refusal=_ENDED), (), 0.0)
+            self.answer(job, Asset(job.id, key, refusal=JOB_ENDED), (), 0.0)
         del self._requests[job]
         self._answered_s.pop(job, None)
         for entry in [entry for entry in self._answers if entry[0] is job]:

@@ -6,9 +6,9 @@ from collections import OrderedDict
 
 from grainflow_broker.core.state.model import Assignment, Job, Round
 from grainflow_protocol.errors import ProtocolError
-from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.link import Payload, payload_bytes
-from grainflow_protocol.wire.messages import Blob, BlobKind, DropBlocks, Pull, State
+from grainflow_protocol.wire import features, limits
+from grainflow_protocol.wire.link import Payload, Reference, payload_bytes
+from grainflow_protocol.wire.messages import Blob, BlobKind, DropBlocks, Pull, State, Unfetched
 
 _BATCH_ITEM_BYTES = 4 * limits.MIB
 _ENTRY_BYTES = 200
@@ -77,7 +77,7 @@ class InputCache:
             is_ready &= self._send(assignment, BlobKind.HISTORY, spec.serial)
         if not is_ready:
             return start
-        return stop if is_resident or not job.has_blocks else _send_blocks(assignment, start, stop)
+        return stop if is_resident or not job.has_blocks else self._send_blocks(assignment, start, stop)
 
     def _send(self, assignment: Assignment, kind: BlobKind, start: int) -> bool:
         """Returns whether the worker has the blob now. If the broker lacks it too, the client is asked."""
@@ -100,25 +100,43 @@ class InputCache:
                 if not job.grains.unsent.within(first, last):
                     self._evict(job, BlobKind.ITEMS, first)
 
+    def _send_blocks(self, assignment: Assignment, start: int, stop: int) -> int:
+        """Returns how far the worker's blocks then reach."""
+        job, theirs = assignment.job, assignment.blobs
+        if theirs.passing:
+            needed = {block[0] for block in theirs.blocks.touching(start, stop)}
+            _drop_blocks(assignment, [first for first in theirs.passing if first not in needed])
+        reach, sent_bytes = start, 0
+        while reach < stop and sent_bytes < _BATCH_ITEM_BYTES:
+            if (held := theirs.blocks.find(reach)) is not None:
+                reach = held[1]
+                continue
+            if (cached := job.blobs.blocks.find(reach)) is None:
+                break
+            first, last, payload = cached
+            if payload and type(payload[0]) is Reference:
+                self._evict(job, BlobKind.ITEMS, first)  # the client keeps the block for only one fetch
+                if not _can_fetch(assignment):
+                    job.blobs.insist_on_relay(first, last)
+                    break
+            reach = last
+            sent_bytes += (size := payload_bytes(payload))
+            assignment.worker.send(Blob(job.handle, BlobKind.ITEMS, first, reach), payload)
+            theirs.sent_block(first, reach, size, is_needed_again=job.spec.rounds and not job.is_staged)
+        return min(reach, stop)
 
-def _send_blocks(assignment: Assignment, start: int, stop: int) -> int:
-    """Returns how far the worker's blocks then reach."""
-    job, theirs = assignment.job, assignment.blobs
-    if theirs.passing:
-        needed = {block[0] for block in theirs.blocks.touching(start, stop)}
-        _drop_blocks(assignment, [first for first in theirs.passing if first not in needed])
-    reach, sent_bytes = start, 0
-    while reach < stop and sent_bytes < _BATCH_ITEM_BYTES:
-        if (held := theirs.blocks.find(reach)) is not None:
-            reach = held[1]
-            continue
-        if (cached := job.blobs.blocks.find(reach)) is None:
-            break
-        first, reach, payload = cached
-        sent_bytes += (size := payload_bytes(payload))
-        assignment.worker.send(Blob(job.handle, BlobKind.ITEMS, first, reach), payload)
-        theirs.sent_block(first, reach, size, is_needed_again=job.spec.rounds and not job.is_staged)
-    return min(reach, stop)
+
+def _can_fetch(assignment: Assignment) -> bool:
+    """Whether the worker can be sent a reference in place of a block."""
+    job, worker = assignment.job, assignment.worker
+    is_able = bool(job.spec.id) and features.DIRECT in worker.hello.features
+    return is_able and job.client.hello.id not in worker.connection.relayed_clients
+
+
+def note_unfetched(assignment: Assignment, block: Unfetched) -> None:
+    """The block will be pulled again, and this time pass through the broker."""
+    assignment.job.blobs.insist_on_relay(block.start, block.stop)
+    _drop_blocks(assignment, [start for start, _, _ in assignment.blobs.blocks.touching(block.start, block.stop)])
 
 
 def pull_items(assignment: Assignment, start: int, stop: int, ahead: int, least: int) -> None:
@@ -131,7 +149,8 @@ def pull_items(assignment: Assignment, start: int, stop: int, ahead: int, least:
     while start < horizon and (block := cached.blocks.find(start) or assignment.blobs.blocks.find(start)) is not None:
         start = block[1]
     if start < horizon and not cached.is_item_requested(start):
-        _pull(job, BlobKind.ITEMS, start, min(stop, start + ahead))
+        by_reference = _can_fetch(assignment) and start not in cached.relayed
+        _pull(job, BlobKind.ITEMS, start, min(stop, start + ahead), by_reference)
 
 
 def _will_be_built(assignment: Assignment, index: int) -> bool:
@@ -140,9 +159,9 @@ def _will_be_built(assignment: Assignment, index: int) -> bool:
     return home is None or (assignment.job.spec.state is State.REBUILT and home is not assignment)
 
 
-def _pull(job: Job, kind: BlobKind, start: int, stop: int) -> None:
+def _pull(job: Job, kind: BlobKind, start: int, stop: int, by_reference: bool = False) -> None:
     job.blobs.requested(kind, start, stop)
-    job.client.send(Pull(job.id, kind, start, stop))
+    job.client.send(Pull(job.id, kind, start, stop, by_reference))
 
 
 def drop_stray_blocks(assignment: Assignment) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 
-from grainflow_broker.core.control import hosts
+from grainflow_broker.core.control import hosts, inputs
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.departures import Departures
 from grainflow_broker.core.control.faults import Faults
@@ -37,6 +38,7 @@ class Membership:
     ) -> None:
         self.peers: dict[Connection, Peer] = {}
         self.missing: dict[Worker, float] = {}  # their links have dropped, and their supervisors may know why
+        self._fetchers: dict[int, Peer] = {}  # by id
         self._cluster = cluster
         self._lifecycle = lifecycle
         self._assigner = assigner
@@ -68,7 +70,25 @@ class Membership:
     def _welcome(self, peer: Peer, name: str) -> None:
         self.peers[peer.connection] = peer
         self._cluster.add_peer(peer)
+        if isinstance(peer, Fetcher):
+            self._fetchers[peer.hello.id] = peer
+        peer.connection.divert(functools.partial(self._about_direct_links, peer))
         peer.send(m.Welcome(name, self._silence_s, VERSION, features.ALL))
+
+    def _about_direct_links(self, peer: Peer, message: m.Message) -> None:
+        clients = self._cluster.clients
+        if isinstance(message, m.Introduce) and not isinstance(peer, Supervisor):
+            id = message.peer
+            other = self._cluster.workers.get(id) or self._fetchers.get(id) if type(peer) is Client else clients.get(id)
+            if other is not None and features.DIRECT in other.hello.features:
+                other.send(m.Introduce(peer.hello.id, message.offer))
+        elif isinstance(message, m.Reach) and isinstance(peer, Worker):
+            peer.connection.note_reach(message.client, is_direct=message.is_direct or message.client not in clients)
+        elif isinstance(message, m.Unfetched) and isinstance(peer, Worker) and message.start < message.stop:
+            if (assignment := peer.assignments.get(message.job)) is not None:
+                inputs.note_unfetched(assignment, message)
+        else:
+            raise ProtocolError(f"{type(message).__name__} is out of turn")
 
     def _free_name(self, wanted: str, now_s: float) -> str:
         for worker in [worker for worker in self.missing if worker.name == wanted]:
@@ -101,6 +121,8 @@ class Membership:
         peer = self.peers.pop(connection, None)
         if isinstance(peer, Client):
             self._remove_client(peer, now_s, may_return)
+        elif isinstance(peer, Fetcher) and self._fetchers.get(peer.hello.id) is peer:
+            del self._fetchers[peer.hello.id]
         elif isinstance(peer, Supervisor):
             self._cluster.remove_peer(peer)
             hosts.release_askers(peer)
@@ -121,6 +143,7 @@ class Membership:
             else:
                 self._lifecycle.close(job, now_s)
         for worker in self._cluster.workers.values() if client.has_had_jobs else ():
+            worker.connection.note_reach(client.hello.id, is_direct=True)
             worker.send(m.ClientLeft(client.hello.id))
 
     def died(self, died: m.Died, now_s: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import Blob, BlobKind
-from grainflow_protocol.wire.spans import Blocks
+from grainflow_protocol.wire.spans import Blocks, Spans
 
 
 class JobBlobs:
@@ -15,6 +15,7 @@ class JobBlobs:
         self.latest: dict[BlobKind, tuple[int, Payload]] = {}  # of each kind but items, with its `start`
         self.blocks: Blocks[Payload] = Blocks()
         self.pulls: dict[tuple[BlobKind, int], int] = {}  # (kind, start) to stop
+        self.relayed = Spans()  # the items that a worker could not fetch by reference
         self.base = 0  # if not 0, the blocks hold the grains as they were after this many rounds
         self.item_bytes = 0.0  # of one grain
         self.supplied = 0  # the end of the last block that has come, while a stream's total is unknown
@@ -33,6 +34,9 @@ class JobBlobs:
             self.blocks.pop(start)
         else:
             del self.latest[kind]
+
+    def insist_on_relay(self, start: int, stop: int) -> None:
+        self.relayed.add(start, stop)
 
     def rebase(self, base: int) -> None:
         self.base = base

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from grainflow_protocol.wire.link import NO_PAYLOAD, Buffer, Link, Payload
-from grainflow_protocol.wire.messages import Message
+from grainflow_protocol.wire.messages import Introduce, Message, Reach, Unfetched
+
+_ABOUT_DIRECT_LINKS = frozenset({Introduce, Reach, Unfetched})
 
 
 class Connection:
@@ -15,12 +17,28 @@ class Connection:
         self.address = address
         self.is_open = True
         self.heard_s = 0.0
+        self.relayed_clients: set[int] = set()  # that its worker has no direct link to
+        self._on_direct: Callable[[Message], None] | None = None
         self._link = Link(join_parts=False)
         self._unsent = unsent
 
     def receive(self, frame: Buffer, now_s: float) -> Iterator[tuple[Message, Payload]]:
         self.heard_s = now_s
-        return iter(self._link.receive(frame))
+        for message, payload in self._link.receive(frame):
+            if type(message) in _ABOUT_DIRECT_LINKS and self._on_direct is not None:
+                self._on_direct(message)
+            else:
+                yield message, payload
+
+    def divert(self, on_direct: Callable[[Message], None]) -> None:
+        """Give `on_direct` the messages about direct links, which change no schedule."""
+        self._on_direct = on_direct
+
+    def note_reach(self, client: int, *, is_direct: bool) -> None:
+        if is_direct:
+            self.relayed_clients.discard(client)
+        else:
+            self.relayed_clients.add(client)
 
     def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
         if self.is_open:
@@ -40,4 +58,4 @@ class Connection:
         return self._link.take_frames()
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open, self._on_direct = False, None

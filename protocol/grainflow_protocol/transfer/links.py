@@ -1,0 +1,104 @@
+"""The direct links of one process, by the id of the other end. They cost nothing until the first is wanted."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import zmq
+
+from grainflow_protocol.transfer.interfaces import LinkListener
+from grainflow_protocol.wire.dialer import Dialer
+from grainflow_protocol.wire.link import NO_PAYLOAD, Payload
+from grainflow_protocol.wire.messages import Introduce, Message
+
+if TYPE_CHECKING:
+    from grainflow_protocol.transfer.switchboard import Switchboard
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+
+
+class DirectLinks:
+    """Use it under the same lock as its dialer, and call `tick` a few times a second while `is_active`.
+
+    `mode` is as `settings.direct_mode` gives it, and `listen` is "auto", "off" or a host.
+    """
+
+    listener: LinkListener
+
+    def __init__(self, dialer: Dialer, mode: str, listen: str = "auto", *, is_client: bool) -> None:
+        self._dialer, self._mode, self._listen, self._is_client = dialer, mode, listen, is_client
+        self._board: Switchboard | None = None
+        self._pauses: dict[int, tuple[float, float]] = {}  # by client: the latest pause, and what is left of it
+
+    @property
+    def is_active(self) -> bool:
+        return self._board is not None or bool(self._pauses)
+
+    def _opened(self) -> Switchboard | None:
+        if self._board is None and self._mode != "off":
+            from grainflow_protocol.transfer.switchboard import Switchboard
+
+            shares = self._mode == "auto"
+            try:
+                board = Switchboard(self._dialer, self.listener, self._listen, is_client=self._is_client, shares=shares)
+            except (OSError, zmq.ZMQError):  # such as no descriptors left
+                return None
+            self._board = board
+            self._dialer.serve_too(board)
+        self._dialer.is_flushed = False
+        return self._board
+
+    def connect(self, client: int) -> bool:
+        """Have a worker link to a client, unless that failed a moment ago. Returns whether it is up or on its way."""
+        if self._pauses.get(client, (0, 0))[1] > 0 or (board := self._opened()) is None:
+            return False
+        if not board.has(client):
+            board.connect(client)
+        return True
+
+    def introduced(self, message: Introduce) -> None:
+        if (self._is_client or self._board is not None) and (board := self._opened()) is not None:
+            board.introduced(message)
+
+    def is_up(self, peer: int) -> bool:
+        return self._board is not None and self._board.is_up(peer)
+
+    def send(self, peer: int, message: Message, payload: Payload = NO_PAYLOAD) -> None:
+        """Queue a message on a link that is up."""
+        assert self._board is not None
+        self._dialer.is_flushed = False
+        self._board.send(peer, message, payload)
+
+    def drop(self, peer: int | None = None) -> None:
+        """Drop one link, or all, and forget any failure."""
+        self._pauses = {} if peer is None else {id: pause for id, pause in self._pauses.items() if id != peer}
+        if self._board is not None:
+            self._dialer.is_flushed = False
+            if peer is None:
+                self._board.drop_all()
+            else:
+                self._board.drop(peer)
+
+    def close(self) -> None:
+        if (board := self._board) is not None:
+            board.drop_all()
+            self._board = None
+            self._dialer.serve_too(None)
+            board.close()
+
+    def tick(self, elapsed_s: float) -> None:
+        for client, (pause_s, left_s) in self._pauses.items():
+            self._pauses[client] = pause_s, left_s - elapsed_s
+        if self._board is not None and self._board.is_empty:
+            self.close()
+        elif self._board is not None:
+            self._dialer.is_flushed = False
+            self._board.tick(elapsed_s, self.give_up)
+
+    def give_up(self, client: int) -> None:
+        """Drop a link that does not work, and make no other for a while, which is longer each time."""
+        pause_s = min(2 * self._pauses[client][0], _LONGEST_PAUSE_S) if client in self._pauses else _FIRST_PAUSE_S
+        self._pauses[client] = pause_s, pause_s
+        if self._board is not None:
+            self._dialer.is_flushed = False
+            self._board.drop(client)
