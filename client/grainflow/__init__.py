@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from grainflow.futures import joblib_hook as _joblib_hook
 from grainflow_protocol import VERSION as __version__
 from grainflow_protocol.comm import ANY_SOURCE, ANY_TAG, PROC_NULL, Comm, CommError, Request
-from grainflow_protocol.current import device, rng, seed
+from grainflow_protocol.current import device, report, rng, seed
 from grainflow_protocol.errors import (
     AuthError,
     BuildError,
@@ -22,6 +22,7 @@ from grainflow_protocol.errors import (
     NoWorkers,
     PickleError,
     RemoteError,
+    Stopped,
     VersionMismatch,
     WorkerLost,
 )
@@ -30,6 +31,7 @@ from grainflow_protocol.values import add
 
 if TYPE_CHECKING:
     from grainflow.async_client import AsyncClient, AsyncJob, AsyncRoundHandle, AsyncStream
+    from grainflow.calls.replay import Failure, failure, replay
     from grainflow.client import Client
     from grainflow.cluster import LocalCluster
     from grainflow.engine.partial import partial
@@ -37,7 +39,9 @@ if TYPE_CHECKING:
     from grainflow.futures.executor import Executor
     from grainflow.job import Job, RoundHandle
     from grainflow.journal.reading import read_checkpoint
+    from grainflow.keeping import keep
     from grainflow.options import GangOptions, Options
+    from grainflow.reports import Report
     from grainflow.round import Round, WorkerTimes
     from grainflow.ssh.cluster import SSHCluster
     from grainflow_protocol.broadcast import Broadcast
@@ -46,7 +50,7 @@ if TYPE_CHECKING:
     from grainflow_protocol.files.outputs import output
     from grainflow_protocol.logs import JsonFormatter
     from grainflow_protocol.needs import Needs
-    from grainflow_protocol.records import JobRecord, WorkerRecord
+    from grainflow_protocol.records import JobRecord, KeptRecord, WorkerRecord
 
 # Workers import this package too, for `gf.rng()` and its kin, and have no use for these.
 _LOADED_ON_USE = {
@@ -58,25 +62,31 @@ _LOADED_ON_USE = {
     "Broadcast": "grainflow_protocol.broadcast",
     "Client": "grainflow.client",
     "Executor": "grainflow.futures.executor",
+    "Failure": "grainflow.calls.replay",
     "File": "grainflow_protocol.files.inputs",
     "Flow": "grainflow.flow",
     "GangOptions": "grainflow.options",
     "Job": "grainflow.job",
     "JobRecord": "grainflow_protocol.records",
     "JsonFormatter": "grainflow_protocol.logs",
+    "KeptRecord": "grainflow_protocol.records",
     "LocalCluster": "grainflow.cluster",
     "Needs": "grainflow_protocol.needs",
     "Options": "grainflow.options",
+    "Report": "grainflow.reports",
     "Round": "grainflow.round",
     "RoundHandle": "grainflow.job",
     "SSHCluster": "grainflow.ssh.cluster",
     "WorkerRecord": "grainflow_protocol.records",
     "WorkerTimes": "grainflow.round",
     "command": "grainflow_protocol.commands.command",
+    "failure": "grainflow.calls.replay",
     "files": "grainflow_protocol.files.inputs",
+    "keep": "grainflow.keeping",
     "output": "grainflow_protocol.files.outputs",
     "partial": "grainflow.engine.partial",
     "read_checkpoint": "grainflow.journal.reading",
+    "replay": "grainflow.calls.replay",
 }
 
 __all__ = [
@@ -102,6 +112,7 @@ __all__ = [
     "DeviceError",
     "DeviceFull",
     "Executor",
+    "Failure",
     "File",
     "Flow",
     "GangOptions",
@@ -111,6 +122,7 @@ __all__ = [
     "Job",
     "JobRecord",
     "JsonFormatter",
+    "KeptRecord",
     "LimitExceeded",
     "LocalCluster",
     "Needs",
@@ -118,10 +130,12 @@ __all__ = [
     "Options",
     "PickleError",
     "RemoteError",
+    "Report",
     "Request",
     "Round",
     "RoundHandle",
     "SSHCluster",
+    "Stopped",
     "VersionMismatch",
     "WorkerLost",
     "WorkerRecord",
@@ -130,10 +144,14 @@ __all__ = [
     "add",
     "command",
     "device",
+    "failure",
     "files",
+    "keep",
     "output",
     "partial",
     "read_checkpoint",
+    "replay",
+    "report",
     "rng",
     "seed",
 ]

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, cast, get_args
 
+from grainflow.reports import Report
 from grainflow_protocol import values
 from grainflow_protocol.errors import LimitExceeded
 from grainflow_protocol.needs import Needs
@@ -56,8 +57,14 @@ class Options(TypedDict, total=False):
     """
     outputs: str | os.PathLike[str] | None
     """The folder in which `gf.output` files arrive. By default it is the current one."""
-    vectorize: int | None
-    """Call `fn` with a list of up to this many items. It must return as many results."""
+    vectorize: int | Literal["auto"] | None
+    """Call `fn` with a list of up to this many items. It must return as many results. With `"auto"` each worker finds
+    the fastest size that fits its memory, so the lists are not the same from run to run.
+    """
+    on_report: Callable[[Report], object] | None
+    """It is called here with a `Report` for each `gf.report` of a grain. What it raises ends the call."""
+    cancel_grace: float | None
+    """Seconds that cancelled grains get to stop, before their workers are restarted: 10 if any has reported, else 1."""
     needs: Needs | None
     """The `Needs` that a worker must meet."""
     weight: float | None
@@ -84,6 +91,8 @@ class GangOptions(TypedDict, total=False):
     wait: float | None
     needs: Needs | None
     outputs: str | os.PathLike[str] | None
+    on_report: Callable[[Report], object] | None
+    cancel_grace: float | None
     route: Route | None
     """How data travel between ranks: `"staged"` (the default), `"relay"` or `"nccl"`."""
     oversubscribe: bool
@@ -140,7 +149,7 @@ def checked(options: Options) -> Options:
         if value is not None:
             given[name] = _CHECKS[name](name, value)
     for name, most in ("lanes", limits.LANES), ("vectorize", limits.VECTORIZE):
-        if given.get(name, 1) > most:
+        if given.get(name, 1) != "auto" and given.get(name, 1) > most:
             raise LimitExceeded(f"{name} is {given[name]}, and the limit is {most}")
     result: Options = given
     return result
@@ -225,6 +234,14 @@ def _errors(name: str, value: Any) -> str:
     return str(value)
 
 
+def _vectorize(name: str, value: Any) -> int | str:
+    if not isinstance(value, str):
+        return positive(name, value)
+    if value != "auto":
+        raise TypeError(f"{name} must be a whole number or 'auto', not {value!r}")
+    return "auto"
+
+
 def function(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable, and this is a {type(value).__name__}")
@@ -272,7 +289,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "mended": switch,
     "key": lambda name, value: _called_with(name, value, "item"),
     "outputs": _folder,
-    "vectorize": _whole(1),
+    "vectorize": _vectorize,
+    "on_report": lambda name, value: _called_with(name, value, "report"),
+    "cancel_grace": seconds,
     "needs": _needs,
     "weight": _between(limits.LEAST_WEIGHT, limits.MOST_WEIGHT, "a job's claim on time beside the usual 1"),
     "limit": _between(limits.LEAST_LIMIT, 1, "a fraction of each device's time"),

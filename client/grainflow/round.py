@@ -59,6 +59,11 @@ class Round:
         names = sorted(self.counts.keys() | self._parts.keys())
         return {name: _split(self._parts.get(name) or WorkerTotals(0.0), self.seconds) for name in names}
 
+    @property
+    def batch_sizes(self) -> dict[str, int]:
+        """With `vectorize="auto"`, worker name to the number of items per call that it has found to be fastest."""
+        return {name: part.best_group for name, part in sorted(self._parts.items()) if part.best_group}
+
     def __str__(self) -> str:
         from grainflow.display.round import describe
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 import warnings
 import weakref
 from typing import TYPE_CHECKING
@@ -15,6 +17,7 @@ from grainflow.engine.warnings import log
 from grainflow.shipping.environment import Env, chosen_env
 from grainflow.shipping.variables import Variables
 from grainflow_protocol import settings
+from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.wire import keys
 
 if TYPE_CHECKING:
@@ -86,7 +89,21 @@ class Session:
 
     def close(self) -> None:
         self._finalizer.detach()
-        _close(self.connection, self._embedded)
+        try:
+            if self._embedded is not None:
+                self._let_grains_stop()
+        finally:
+            _close(self.connection, self._embedded)
+
+    def _let_grains_stop(self) -> None:
+        """The cluster ends with this client, so cancelled grains must first have their `cancel_grace`."""
+        until_s = self.connection.cancel_jobs()
+        with contextlib.suppress(GrainflowError):
+            while (left_s := until_s - time.monotonic()) > 0:
+                call = StatusCall(self.connection)
+                if not call.drive(left_s) or all(worker.state != "busy" for worker in call.workers):
+                    return
+                time.sleep(call.tick_s)
 
 
 def _is_over_ssh(address: object, hosts: Hosts | None, setting: str) -> bool:

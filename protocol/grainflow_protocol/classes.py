@@ -47,6 +47,13 @@ def keep_id(cls: type, earlier: str | None) -> str:
     return str(cloudpickle._get_or_create_tracker_id(cls))
 
 
+def send_as(earlier: type, cls: type) -> None:
+    """Have an object of the same class from an earlier run of the script arrive in this run as a `cls`."""
+    ids = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+    if earlier is not cls and cls in ids:
+        ids[earlier] = ids[cls]
+
+
 def note_sent(cls: type) -> None:
     _owners.setdefault(cls, None)
 

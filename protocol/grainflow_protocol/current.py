@@ -1,11 +1,12 @@
-"""Tracks which grain each thread is running, for `gf.device()`, `gf.rng()` and `gf.seed()`."""
+"""Tracks which grain each thread is running, for `gf.device()`, `gf.rng()`, `gf.seed()` and `gf.report()`."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from grainflow_protocol.errors import GrainflowError
@@ -42,12 +43,14 @@ class Running:
 
 class _Thread(threading.local):
     running: Running | None = None
+    is_acting = False
 
 
 _thread = _Thread()
 _device: Device | None = None
 _lanes: list[Running] = []
 worker_files: Callable[[], Any] = lambda: None  # a worker sets this, to give its `FileService`  # noqa: E731
+kept_values: Any = None  # a worker sets this to its `KeptValues`
 
 
 def install(worker_device: Device) -> None:
@@ -60,6 +63,18 @@ def enter_lane() -> Running:
     _thread.running = running = Running(lambda: _IDLE)
     _lanes.append(running)
     return running
+
+
+@contextlib.contextmanager
+def acting_as(identity: Identity) -> Iterator[None]:
+    """Give the calling thread the random streams of `identity` meanwhile, and leave its own where they were."""
+    before, running = (_thread.running, _thread.is_acting), Running(lambda: identity)
+    running.runner = runner()
+    _thread.running, _thread.is_acting = running, True
+    try:
+        yield
+    finally:
+        _thread.running, _thread.is_acting = before
 
 
 def runner() -> Any:
@@ -102,9 +117,19 @@ def seed() -> int:
 
     Outside a cluster each call gives a new one, since nothing tells where one grain ends.
     """
-    if not _lanes:
+    if not (_lanes or _thread.is_acting):
         return int.from_bytes(os.urandom(8))
     return int.from_bytes(_key(_running().identify(), b"seed")[:8], "little")
+
+
+def report(**values: Any) -> None:
+    """Send values from a running grain to its job's `on_report`, and to the progress bar, `top` and the dashboard.
+
+    It does not wait for the client. It raises `Stopped` once the grain has been told to stop. In a plain loop it
+    does nothing.
+    """
+    if _lanes:
+        _running().runner.report(values)
 
 
 def _key(identity: Identity, purpose: bytes) -> bytes:
@@ -121,7 +146,9 @@ def _running() -> Running:
         busy = [lane for lane in _lanes if lane.identify() != _IDLE] or _lanes[:1]
         if len(busy) == 1:
             return busy[0]
-        raise GrainflowError("call gf.rng() and gf.seed() on the grain's own thread, and pass the result on")
+        raise GrainflowError(
+            "call gf.rng(), gf.seed() and gf.report() on the grain's own thread, and pass the result on"
+        )
     identity = (int.from_bytes(os.urandom(8)), 0, 0)
     _thread.running = Running(lambda: identity)
     return _thread.running

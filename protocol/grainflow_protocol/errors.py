@@ -47,6 +47,10 @@ class Cancelled(GrainflowError):
     """The round was cancelled, or its job or client closed."""
 
 
+class Stopped(GrainflowError):
+    """Raised in a grain by `gf.report`, once `report.stop()` was called for it or its job was cancelled."""
+
+
 class PickleError(GrainflowError, TypeError, pickle.PicklingError):
     """A function, item, argument or result cannot be pickled or unpickled."""
 

@@ -133,7 +133,11 @@ def _frames(traceback: types.TracebackType | None) -> list[_Frame]:
     while traceback is not None:
         code, module = traceback.tb_frame.f_code, str(traceback.tb_frame.f_globals.get("__name__"))
         # The worker's own outer frames are skipped, so that the traceback starts at the user's code.
-        if frames or traceback.tb_next is None or not module.startswith("grainflow_gpuworker."):
+        if (
+            frames
+            or traceback.tb_next is None
+            or not module.startswith(("grainflow_gpuworker.", "grainflow_protocol.grain"))
+        ):
             frames.append((module, code.co_filename, code.co_name, traceback.tb_lineno or 0))
         traceback = traceback.tb_next
     del frames[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]

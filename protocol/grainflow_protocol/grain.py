@@ -185,3 +185,19 @@ class Grain:
     def result(self) -> Any:
         """Return this round's result. The lane has been synchronised."""
         return None
+
+
+def run_stages(grain: Grain, round: int, args: tuple[Any, ...], kwargs: dict[str, Any], device: Device) -> Any:
+    """Take a grain through one round, and return its result."""
+    grain.round = round
+    # Stages are called through the class, since `self.input` and `self.result` are natural names for state.
+    kind = type(grain)
+    compute: Any = kind.compute
+    kind.input(grain, *args, **kwargs)
+    if compute(grain) is not None and kind.result is Grain.result:
+        raise TypeError(
+            f"what {kind.__name__}.compute returns is not used: keep it on self, and return it from result()"
+        )
+    kind.output(grain)
+    device.synchronize()
+    return kind.result(grain)

@@ -5,6 +5,16 @@ from __future__ import annotations
 import msgspec
 
 
+class KeptRecord(msgspec.Struct, frozen=True):
+    """One value that a worker holds under `gf.keep`."""
+
+    name: str
+    """Its function, with the arguments."""
+    load_seconds: float
+    seconds_left: float | None
+    """Until it is dropped. `None` while an open job has used it, and with `idle=None`."""
+
+
 class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """One worker's device, state and recent work, as `client.workers()` reports it."""
 
@@ -50,6 +60,10 @@ class WorkerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """Its rank in that gang."""
     environment: str = ""
     """The id of the client's environment that it runs in. Empty if it runs in its host's own."""
+    kept: tuple[KeptRecord, ...] = ()
+    """The values that it holds under `gf.keep`."""
+    report: str = ""
+    """The latest `gf.report` of an open job's grains there, as text."""
 
     # The rest come from NVML, for the whole device. Each is `None` on a CPU, and where NVML does not report it.
     utilization: int | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from grainflow_broker.core import status
 from grainflow_broker.core.balance.forecast import sweep_s
-from grainflow_broker.core.control import gangs, hosts, migration
+from grainflow_broker.core.control import gangs, hosts, migration, progress
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.departures import Departures
@@ -230,6 +230,12 @@ class Scheduler:
                     self._lifecycle.stop_round(job, now_s)
             case m.Close():
                 self._lifecycle.close(job, now_s)
+            case m.ProgressRead():
+                job.results.credit_reports(message.size)
+            case m.StopGrain():
+                progress.stop(job, message)
+            case m.Withdraw():
+                self._withdraw(job, message, now_s)
             case _:
                 raise _out_of_turn(message)
 
@@ -240,6 +246,8 @@ class Scheduler:
         elif isinstance(message, m.JobMessage):
             if (assignment := worker.assignments.get(message.job)) is not None:
                 self._about_assignment(assignment, message, payload, now_s)
+        elif isinstance(message, m.Kept):
+            self.cluster.note_kept(worker, message.values, now_s)
         elif isinstance(message, m.Drain):
             self._departures.drain(worker, now_s)
             self._gangs.lose(worker, "was told to leave", now_s)
@@ -253,6 +261,10 @@ class Scheduler:
                 self._reports.report(assignment, message, payload, now_s)
             case m.Printed():
                 job.client.send(replace(message, job=job.id, worker=assignment.worker.name))
+            case m.Progress():
+                progress.forward(assignment, message, payload)
+            case m.Withdraw():
+                self._withdraw(job, message, now_s)
             case m.Loading():
                 self._loader.loading(assignment, message, now_s)
             case _ if job.gang is not None:
@@ -268,6 +280,11 @@ class Scheduler:
                 self._after_move(assignment, now_s)
             case _:
                 raise _out_of_turn(message)
+
+    def _withdraw(self, job: Job, request: m.Withdraw, now_s: float) -> None:
+        if progress.withdraw(job, request):
+            self.dispatcher.invalidate(job)
+            self._lifecycle.check_progress(job, now_s)
 
     def _after_move(self, assignment: Assignment, now_s: float) -> None:
         self.dispatcher.wake(assignment)

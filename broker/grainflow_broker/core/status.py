@@ -9,9 +9,9 @@ from grainflow_broker.core.placement import builds
 from grainflow_broker.core.placement.memory import declared_bytes
 from grainflow_broker.core.state.history import EndedJob, PastRound
 from grainflow_broker.core.state.model import Cluster, Job, Round, Worker
-from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.records import JobRecord, KeptRecord, WorkerRecord
 from grainflow_protocol.wire import features, limits
-from grainflow_protocol.wire.messages import Reading, Status
+from grainflow_protocol.wire.messages import KeptValue, Reading, Status
 
 _READINGS_LAST_S = 10.0  # a driver that hangs must not leave its last figures on show
 _NO_READING = Reading()
@@ -111,8 +111,16 @@ def _worker_record(cluster: Cluster, worker: Worker, shares: dict[str, float], n
         gang=worker.gang.job.spec.name if worker.gang else "",
         rank=worker.rank if worker.gang else None,
         environment=hello.environment,
+        kept=tuple(_kept_record(value, now_s - worker.kept.told_s) for value in worker.kept.values),
+        report="; ".join(
+            f"{each.job.spec.name} {each.progress}" for each in worker.assignments.values() if each.progress
+        ),
         **asdict(reading),
     )
+
+
+def _kept_record(value: KeptValue, age_s: float) -> KeptRecord:
+    return KeptRecord(value.label, value.load_s, None if value.left_s is None else max(value.left_s - age_s, 0.0))
 
 
 def _why_set_aside(cluster: Cluster, worker: Worker, now_s: float) -> str:

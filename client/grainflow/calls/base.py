@@ -97,7 +97,6 @@ class RoundCall(Call):
         self.error: BaseException | None = None
         self._bar: Bar | None = None
         self._shows_progress = loader.options.get("progress")
-        self.returns_errors = loader.options.get("errors") == "return"
         self._credit: list[Arrival] = []
         try:
             self._start()
@@ -135,7 +134,8 @@ class RoundCall(Call):
             loader.leave()
 
     def is_ready(self) -> bool:
-        return bool(self.round.arrivals or self.round.is_over or self.ledger.wanted_items or self.ledger.output)
+        round, ledger = self.round, self.ledger
+        return bool(round.arrivals or round.is_over or ledger.wanted_items or ledger.output or ledger.reports)
 
     def _close_checkpoint(self) -> None:
         if (checkpoint := self.loader.checkpoint) is not None and (
@@ -172,8 +172,10 @@ class RoundCall(Call):
         if self.ledger.output:
             self._show_output()
         self._take_all()
+        if self.loader.listener is not None:  # after the results are taken, so that none is seen before its reports
+            self.loader.listener.deliver()
         if is_over and self.error is None:
-            self.error = self._error()
+            self.error = round.listener_error or self._error()
             if not self.ledger.rounds:
                 self.loader.discard_drafts()
         if is_over and checkpoint is not None and not self.is_lazy:
@@ -188,9 +190,9 @@ class RoundCall(Call):
         round, limit = self.round, self.loader.options.get("max_errors")
         if round.failure is None:
             return round.error or self.loader.items.error
-        error = results.error_of(round.failure, self.ledger.spec)
-        if limit is not None and round.failures > limit:
-            failures.add_note(error, f"grainflow: {round.failures} grains failed, which is past max_errors={limit}")
+        error = results.error_of(round.failure, self.loader, round)
+        if limit is not None and (count := round.failures - round.stops) > limit:
+            failures.add_note(error, f"grainflow: {count} grains failed, which is past max_errors={limit}")
         return error
 
     def _read(self, most: int) -> None:
@@ -230,7 +232,7 @@ class RoundCall(Call):
         if self._bar is None and self._shows_progress is False:
             self.tick_s = _QUIET_TICK_S
         if self._bar is not None:
-            self._bar.update(self.done_count, self.loader.items.expected)
+            self._bar.update(self.done_count, self.loader.items.expected, self.round.latest_report)
             if is_over:
                 self.hide_progress()
 
@@ -288,7 +290,7 @@ class ListCall(RoundCall):
         super().__init__(loader, round)
 
     def _take(self, arrival: Arrival) -> None:
-        self.chunks += results.chunks_of(arrival, self.ledger.spec, returns_errors=self.returns_errors)
+        self.chunks += results.chunks_of(arrival, self.loader, self.round)
 
     def salvage(self) -> dict[Any, Any]:
         self._take_what_loads()

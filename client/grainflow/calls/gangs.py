@@ -9,8 +9,9 @@ from typing import Any
 from grainflow import options as checks
 from grainflow.calls.base import ListCall
 from grainflow.calls.prepare import freeze_arguments, prepare
+from grainflow.calls.results import seed_note
 from grainflow.engine.loader import Loader, Submission
-from grainflow.ledger.round import RoundLedger
+from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.options import GangOptions, Options
 from grainflow_protocol import failures
 from grainflow_protocol.errors import GrainTimeout, LimitExceeded, NoWorkers, WorkerLost
@@ -61,7 +62,14 @@ class GangCall(ListCall):
     def _error(self) -> BaseException | None:
         if self.round.failure is None:
             return super()._error()
-        failed, spec = self.round.failure.message, self.ledger.spec
+        from grainflow.calls import replay
+
+        error = self._rank_s_error(self.round.failure)
+        replay.attach(error, self.round.failure, self.loader, self.round)
+        return error
+
+    def _rank_s_error(self, arrival: Arrival) -> BaseException:
+        failed, spec = arrival.message, self.ledger.spec
         assert isinstance(failed, Failed)
         rank, worker = f"rank {failed.index} of {spec.name}", f"worker {failed.worker}"
         if failed.cause is Cause.LOST:
@@ -71,4 +79,4 @@ class GangCall(ListCall):
                 f"the gang {spec.name} ran for more than {spec.timeout_s:g} s. "
                 f"The first to be stopped was rank {failed.index}, on {worker}"
             )
-        return failures.unpack(self.round.failure.payload, f"grainflow: in {rank}, on {worker}")
+        return failures.unpack(arrival.payload, f"grainflow: in {rank}, on {worker}{seed_note(self.loader)}")

@@ -14,7 +14,7 @@ from grainflow.ledger.requests import Block
 from grainflow.options import Options
 from grainflow.shipping import items as sources
 from grainflow.shipping import keys, pickling, script_settings
-from grainflow_protocol import current, values
+from grainflow_protocol import current, payloads, values
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.grain import Grain
@@ -87,7 +87,7 @@ class _Call:
         self.seed = _seed_bytes(options.get("seed"))
 
     def wrap(self, items: Any) -> sources.Items:
-        group = self.options.get("vectorize") or 1
+        group = _group(self.options) or 1
         notes = sources.NO_NOTES
         if self.keys is not None or hasattr(type(self.function), "input_files"):
             notes = sources.Annotator(keys.numbers(self.keys or []), getattr(self.function, "input_files", None))
@@ -102,6 +102,9 @@ class _Call:
     def submission(self, items: sources.Items, seed: bytes) -> Submission:
         kind, function, reduce, options = self.kind, self.function, self.reduce, self.options
         most_errors = options.get("max_errors", limits.GRAINS) if self.returns_errors else 0
+        program = pickling.dump_program(
+            Program(function, options.get("setup"), self.workers_reduce, items.indices, Definitions())
+        )
         spec = JobSpec(
             name=plain_text(options.get("name") or pickling.name_of(function)),
             function=self.fields.pop("function", None) or pickling.digest(function),
@@ -117,7 +120,12 @@ class _Call:
             retries=options.get("retries", 0),
             timeout_s=options.get("timeout") or 0.0,
             speculate=options.get("speculate", False),
-            group=options.get("vectorize") or 0,
+            group=_group(options),
+            tunes_group=options.get("vectorize") == "auto",
+            returns_errors=self.returns_errors,
+            has_listener="on_report" in options,
+            cancel_grace_s=options.get("cancel_grace"),
+            keeps=_kept_names([*payloads.referenced_by(program), *self.fields.pop("referenced", ())]),
             max_errors=most_errors or 0,
             requirements=None if _PLACING.isdisjoint(options) else _requirements(options),
             has_setup=options.get("setup") is not None,
@@ -127,8 +135,7 @@ class _Call:
         )
         # A stream raises an error when its reader gets there, as a loop would.
         tolerated = options.get("max_errors") if self.returns_errors else None if kind == "stream" else 0
-        program = Program(function, options.get("setup"), self.workers_reduce, items.indices, Definitions())
-        return Submission(spec, pickling.dump_program(program), items, tolerated, options, reduce)
+        return Submission(spec, program, items, tolerated, options, reduce, function)
 
     def resumed_from(self, checkpoint: Checkpoint, items: Any) -> Submission:
         """Raises `CheckpointError` if the journal is another call's."""
@@ -160,6 +167,16 @@ class _Call:
             what += " with reproducible=False"
         of = {State.NONE: "a function", State.REBUILT: "a rebuildable Grain", State.CARRIED: "a Grain"}[self.state]
         return f"rounds of {what} by {of}" if self.kind == "rounds" else what
+
+
+def _group(options: Options) -> int:
+    return 1 if (size := options.get("vectorize")) == "auto" else int(size or 0)
+
+
+def _kept_names(referenced: list[Any]) -> tuple[str, ...]:
+    """Of the functions under `gf.keep` among what a payload mentions. Importing their class would slow every job."""
+    names = [each.name for each in referenced if type(each).__module__ == "grainflow.keeping"]
+    return tuple(dict.fromkeys(names))[: limits.KEPT_LISTED]
 
 
 def lanes_of(options: Options) -> int:

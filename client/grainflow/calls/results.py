@@ -7,20 +7,25 @@ from collections.abc import Iterable
 from typing import Any
 
 from grainflow.calls import missing_files
-from grainflow.ledger.round import Arrival
+from grainflow.engine.loader import Loader
+from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow_protocol import failures, payloads
-from grainflow_protocol.errors import GrainTimeout, PickleError, WorkerLost
+from grainflow_protocol.errors import Cancelled, GrainTimeout, PickleError, WorkerLost
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import Cause, Failed, JobSpec, Results, plain_text
 
 Chunk = tuple[int, list[Any]]  # the results of consecutive grains, and the index of the first
 
 
-def chunks_of(arrival: Arrival, spec: JobSpec, *, returns_errors: bool) -> list[Chunk]:
-    """An exception stands in its grain's place. So does a result that cannot be loaded, if `returns_errors`."""
+class Withdrawn(Cancelled):
+    """Stands for the result of an executor's call that was cancelled in time."""
+
+
+def chunks_of(arrival: Arrival, loader: Loader, round: RoundLedger) -> list[Chunk]:
+    """An exception stands in its grain's place. So does a result that cannot be loaded, if errors are returned."""
     message = arrival.message
     if isinstance(message, Failed):
-        return [(message.index, [error_of(arrival, spec)])]
+        return [(message.index, [error_of(arrival, loader, round)])]
     parts = iter(arrival.payload)
     try:
         return [(start, load(parts, message, start, stop)) for start, stop in message.spans]
@@ -31,7 +36,7 @@ def chunks_of(arrival: Arrival, spec: JobSpec, *, returns_errors: bool) -> list[
         for at, result in enumerate(chunk):
             if type(result) is payloads.Unloadable:
                 chunk[at] = _cannot_load(f"grain {start + at}", message, result.error)
-                if not returns_errors:
+                if not loader.ledger.spec.returns_errors:
                     raise chunk[at]
     return chunks
 
@@ -64,25 +69,45 @@ def _cannot_load(which: str, message: Results, cause: Exception) -> PickleError:
     return error
 
 
-def error_of(arrival: Arrival, spec: JobSpec) -> BaseException:
-    failed = arrival.message
+def error_of(arrival: Arrival, loader: Loader, round: RoundLedger) -> BaseException:
+    failed, spec = arrival.message, loader.ledger.spec
     assert isinstance(failed, Failed)
+    error = _error(failed, arrival.payload, spec, seed_note(loader))
+    if failed.cause not in (Cause.JOB, Cause.SETUP_LOST, Cause.WITHDRAWN):
+        from grainflow.calls import replay
+
+        replay.attach(error, arrival, loader, round)
+    return error
+
+
+def seed_note(loader: Loader) -> str:
+    """Names the seed if it was drawn, since nothing else records it."""
+    return "" if "seed" in loader.options else f", with seed={int.from_bytes(loader.ledger.spec.seed, 'little')}"
+
+
+def _error(failed: Failed, payload: Payload, spec: JobSpec, seed: str) -> BaseException:
     grain, worker, how = (
         f"grain {failed.index} of {spec.name}",
         f"worker {failed.worker}",
         plain_text(failed.text, 2000),
     )
+    error: BaseException
     match failed.cause:
         case Cause.LOST:
-            return WorkerLost(f"{grain} ended each process that ran it. The last, {worker}, {how}")
+            error = WorkerLost(f"{grain} ended each process that ran it. The last, {worker}, {how}")
         case Cause.SETUP_LOST:
             return WorkerLost(
                 f"loading {spec.name}, or its setup, ended each process that tried. The last, {worker}, {how}"
             )
         case Cause.TIMEOUT:
-            return GrainTimeout(f"{grain} ran for more than {spec.timeout_s:g} s on {worker}, and was stopped")
+            error = GrainTimeout(f"{grain} ran for more than {spec.timeout_s:g} s on {worker}, and was stopped")
+        case Cause.WITHDRAWN:
+            return Withdrawn(f"{grain} was cancelled before it started")
         case cause:
             where = spec.name if cause is Cause.JOB else grain
-            error = failures.unpack(arrival.payload, f"grainflow: in {where}, on {worker}")
+            error = failures.unpack(payload, f"grainflow: in {where}, on {worker}{seed}")
             missing_files.add_hint(error)
             return error
+    if seed:
+        error.add_note(f"grainflow: in {grain}{seed}")
+    return error

@@ -10,12 +10,13 @@ from typing import Any, Protocol
 
 from grainflow.display.figures import duration
 from grainflow.display.markup import as_html
+from grainflow_protocol.wire.messages import plain_text
 
 _NOTEBOOK_REFRESH_S = 0.2
 
 
 class Bar(Protocol):
-    def update(self, done: int, total: int | None) -> None: ...
+    def update(self, done: int, total: int | None, report: str) -> None: ...
 
     def close(self) -> None: ...
 
@@ -35,6 +36,7 @@ class _NotebookBar:
         self._name, self._stays = name, stays
         self._first: tuple[int, float] | None = None  # the first count above zero, and when it was seen
         self._done, self._total = 0, 0
+        self._report = ""
         self._shown_s = 0.0
         display = importlib.import_module("IPython.display").display
         self._output = display(self._bundle(), raw=True, display_id=True)
@@ -45,13 +47,14 @@ class _NotebookBar:
         if self._first and self._first[0] < self._done < self._total:
             pace_s = (time.monotonic() - self._first[1]) / (self._done - self._first[0])
             count += f", {duration(pace_s * (self._total - self._done))} left"
+        count = f"{count}  {self._report}".rstrip()
         return {
-            "text/html": f"{as_html(self._name)} <progress{amount}></progress> {count}",
+            "text/html": f"{as_html(self._name)} <progress{amount}></progress> {as_html(count)}",
             "text/plain": f"{self._name} {count}",
         }
 
-    def update(self, done: int, total: int | None) -> None:
-        self._done, self._total = done, total or 0
+    def update(self, done: int, total: int | None, report: str) -> None:
+        self._done, self._total, self._report = done, total or 0, plain_text(report)
         if done and self._first is None:
             self._first = done, time.monotonic()
         if time.monotonic() - self._shown_s > _NOTEBOOK_REFRESH_S:
@@ -72,10 +75,10 @@ class _TerminalBar:
         self._stays = stays
         with self._lock:
             _TerminalBar._shared = self._progress = _TerminalBar._shared or _start_display()
-            self._task = self._progress.add_task(name, total=None)
+            self._task = self._progress.add_task(name, total=None, report="")
 
-    def update(self, done: int, total: int | None) -> None:
-        self._progress.update(self._task, completed=done, total=total)
+    def update(self, done: int, total: int | None, report: str) -> None:
+        self._progress.update(self._task, completed=done, total=total, report=plain_text(report))
 
     def close(self) -> None:
         with self._lock:
@@ -97,6 +100,7 @@ def _start_display() -> Any:
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[report]}", style="dim", markup=False),
         console=Console(stderr=True),
         transient=True,
         # Prints go above the bar only if they were headed for the terminal anyway.

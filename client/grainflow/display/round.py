@@ -33,6 +33,8 @@ class _Round(Protocol):
     @property
     def times(self) -> Mapping[str, Sequence[float]]: ...
     @property
+    def batch_sizes(self) -> Mapping[str, int]: ...
+    @property
     def _parts(self) -> Mapping[str, WorkerTotals]: ...
 
 
@@ -54,7 +56,14 @@ def describe(round: _Round) -> str:
         rows.append(
             ["mean", "", *cells([sum(column) / len(times) for column in zip(*times.values(), strict=True)]), ""]
         )
-    return "\n".join([f"{title}, {round.moved:,} moved", *_aligned(rows), *_advice_on_lanes(round)])
+    return "\n".join(
+        [f"{title}, {round.moved:,} moved", *_aligned(rows), *_batch_sizes(round), *_advice_on_lanes(round)]
+    )
+
+
+def _batch_sizes(round: _Round) -> list[str]:
+    sizes = [f"{plain_text(name)} {size:,}" for name, size in round.batch_sizes.items()]
+    return [f"Items per call: {', '.join(sizes)}"] if sizes else []
 
 
 def _advice_on_lanes(round: _Round) -> list[str]:
@@ -91,7 +100,7 @@ def round_view(round: _Round) -> str:
         for kind, colour in zip(_SPENT, _COLOURS, strict=True)
     ]
     table = html_table(["worker", "time", "grains", *kinds, "next share"], rows, 2) if rows else ""
-    return html_view(f"Round {round.number}:", summary, table)
+    return html_view(f"Round {round.number}:", ". ".join([summary, *_batch_sizes(round)]), table)
 
 
 def _bar(spent: Sequence[float]) -> Html:

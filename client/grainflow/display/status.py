@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from grainflow.display.figures import duration, out_of, percent, rate
-from grainflow_protocol.records import JobRecord, WorkerRecord
+from grainflow_protocol.records import JobRecord, KeptRecord, WorkerRecord
 from grainflow_protocol.wire.messages import Status, plain_text
 
 R = TypeVar("R", WorkerRecord, JobRecord)
@@ -83,6 +83,8 @@ def overview(status: Status, address: str, width: int, height: int | None = None
     workers, jobs = status.workers, status.jobs + status.ended[:_ENDED_SHOWN]
     notes = [f"{w.name} is set aside: {w.note}" for w in workers if w.note]
     notes += [f"{job.name} is waiting: {job.note}" for job in status.jobs if job.note]
+    details = [f"{w.name} reports: {w.report}" for w in workers if w.report]
+    details += [f"{w.name} keeps: {', '.join(map(_kept, w.kept))}" for w in workers if w.kept]
     has_gpus = any(worker.kind != "cpu" for worker in workers)
     columns = _WORKER + [_GANG] * any(w.gang for w in workers) + [_LABELS] * any(w.labels for w in workers)
     is_split = has_gpus and sum(_widths(columns + _GPU, workers)) - _GAP > width
@@ -92,6 +94,7 @@ def overview(status: Status, address: str, width: int, height: int | None = None
         rows, tables = height - 7 - len(notes) - 3 * is_split, 1 + is_split
         job_rows = max(min(len(jobs), max(rows - tables * len(workers), rows // 3)), 1)
         worker_rows = max((rows - job_rows) // tables, 1)
+        details = details[: max(rows - job_rows - tables * min(worker_rows, len(workers)), 0)]
 
     parts: list[RenderableType] = []
     if not workers and status.hosts:
@@ -107,7 +110,12 @@ def overview(status: Status, address: str, width: int, height: int | None = None
     parts += ["", _table(_JOB, jobs[:job_rows], width) if jobs else "No jobs."]
     parts += _more(status.jobs[job_rows:] if job_rows else [], "jobs")
     parts += [Text(plain_text(note, 2000), "yellow", no_wrap=height is not None) for note in notes]
+    parts += [Text(plain_text(line, 2000), no_wrap=height is not None, overflow="ellipsis") for line in details]
     return Group(*parts)
+
+
+def _kept(value: KeptRecord) -> str:
+    return value.name if value.seconds_left is None else f"{value.name} for {duration(value.seconds_left)} more"
 
 
 def _more(hidden: Sequence[object], what: str) -> list[Text]:

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 _SAY_WAITING_S = 2.0
 _SAY_AGAIN_S = 60.0
 _LONGEST_TICK_S = 0.3
+_UNREAD_REPORTS_S = 0.03  # by then a caller that was waiting would have taken them
 _HOSTS_RETURN_S = 10.0  # after a broker's restart, a host whose build failed may be the first to come back
 
 
@@ -88,6 +89,7 @@ class Connection:
         self._journals: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._abandoned: deque[Ledger] = deque()
         self._ping_at_s = 0.0
+        self._stopping_until_s = 0.0  # until then, cancelled grains may be running their `finally` blocks
         self._ticked_s = time.monotonic()
         self._pid = os.getpid()
         self._interrupt = SignalGuard()
@@ -143,6 +145,9 @@ class Connection:
     def check_environments(self, option: str) -> None:
         if features.ENVIRONMENTS not in self._broker_features:
             raise VersionMismatch(f"the broker at {self.address} is too old for {option}: upgrade it")
+
+    def broker_has(self, feature: str) -> bool:
+        return feature in self._broker_features
 
     def may_gain_hosts(self) -> bool:
         """Whether a build that has failed on every host may yet succeed on another."""
@@ -216,6 +221,19 @@ class Connection:
         self._dialer.send(m.AskHost(number, host), payload)
         return number
 
+    def _cancel_jobs(self) -> None:
+        self._fail_all(Cancelled("the client was closed"))
+        for ledger in list(self._ledgers.values()):
+            self.close_job(ledger, Cancelled("the client was closed"))
+
+    def cancel_jobs(self) -> float:
+        """Returns the time until which their grains, or those of earlier ones, may still be stopping."""
+        if os.getpid() != self._pid or self.is_closed:
+            return 0.0
+        with self:
+            self._cancel_jobs()
+        return self._stopping_until_s
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -223,10 +241,8 @@ class Connection:
             if self.is_closed:
                 return
             self.is_closed = True
-            self._fail_all(Cancelled("the client was closed"))
             journals = list(self._journals)
-            for ledger in list(self._ledgers.values()):
-                self.close_job(ledger, Cancelled("the client was closed"))
+            self._cancel_jobs()
             self._links.close()
             self._transfers.sweep()
         self.pump.close()
@@ -236,7 +252,8 @@ class Connection:
         self._inside.discard(self._background_thread)  # a new thread may get its id
 
     def _forget(self, ledger: Ledger) -> None:
-        self._ledgers.pop(ledger.id, None)
+        if self._ledgers.pop(ledger.id, None) is not None and ledger.cancelled_s is not None:
+            self._stopping_until_s = max(self._stopping_until_s, ledger.cancelled_s + ledger.cancel_grace_s)
         self._wait_timers.pop(ledger, None)
 
     def _sweep(self) -> None:
@@ -288,6 +305,8 @@ class Connection:
             self._dialer.send(m.Ping())  # so that the broker can tell a client that sleeps from one that has died
         for ledger in active:
             ledger.release_credit()
+            if (unread := next(iter(ledger.reports.copy()), None)) and now_s - unread.arrived_s > _UNREAD_REPORTS_S:
+                ledger.on_unread_reports()
             self._time_wait(ledger, elapsed_s, now_s)
         # While a caller watches the link, the background thread is needed only for the timers above.
         return is_expecting and (not self.pump.is_watched or any(ledger.waiting for ledger in active))

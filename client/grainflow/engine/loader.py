@@ -10,12 +10,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from grainflow.engine.connection import Connection
+from grainflow.engine.listener import Listener
 from grainflow.ledger.job import Ledger
 from grainflow.ledger.requests import Block, ReadAsset, ReadItems, ReadSaved, Request
 from grainflow.ledger.round import RoundLedger
@@ -45,6 +46,7 @@ class Submission(NamedTuple):
     tolerated: int | None  # how many failed grains a round survives; None: any number
     options: Options
     reduce: Reduce | None
+    function: Any = None  # as the user gave it, for `gf.replay`
     checkpoint: Checkpoint | None = None
     unfinished_blocks: tuple[Block, ...] = ()  # items that were read from an iterator to reach its checkpoint
 
@@ -56,7 +58,7 @@ class Loader:
         """Call without the lock, since it reads the user's modules and uploads."""
         self.connection = connection
         self.items, self.checkpoint = submission.items, submission.checkpoint
-        self.options, self.reduce = submission.options, submission.reduce
+        self.options, self.reduce, self.function = submission.options, submission.reduce, submission.function
         self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
         if self.checkpoint is not None:
             connection.asset_store.checkpoints.add(self.checkpoint.path)
@@ -74,6 +76,9 @@ class Loader:
         if self.items.is_iterator:
             self.ledger.keep_items(submission.unfinished_blocks, self.items.count)
         self.ledger.on_request = self._ensure_served
+        self.listener: Listener | None = None
+        if (on_report := self.options.get("on_report")) is not None:
+            self.listener = Listener(connection, self.ledger, on_report)
         self._callers: set[int] = set()  # the threads that are waiting for this job
         self._serving = threading.Lock()
 

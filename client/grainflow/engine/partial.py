@@ -10,18 +10,35 @@ E = TypeVar("E", bound=BaseException)
 _KEY = "_grainflow_partial"
 
 
-class _Salvage:
-    """Gathers the results only if asked. It stays behind when its exception is pickled or copied."""
+class _Tag:
+    """It stays behind when its exception is pickled or copied."""
 
-    def __init__(self, gather: Callable[[], dict[Any, Any]]) -> None:
-        self.gather = gather
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
+def tag(error: BaseException, key: str, value: Any) -> None:
+    vars(error)[key] = _Tag(value)  # not setattr, which a frozen dataclass refuses
+
+
+def tagged(error: BaseException, key: str) -> Any:
+    """The value that the error, or the nearest of its causes, was tagged with. `None` if there is none."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        if (found := vars(link).get(key)) is not None:
+            return found.value
+        seen.add(id(link))
+        link = link.__cause__ or link.__context__
+    return None
+
+
 def attach(error: E, gather: Callable[[], dict[Any, Any]]) -> E:
-    vars(error)[_KEY] = _Salvage(gather)  # not setattr, which a frozen dataclass refuses
+    """The results are gathered only if they are asked for."""
+    tag(error, _KEY, gather)
     return error
 
 
@@ -33,12 +50,5 @@ def partial(error: BaseException) -> dict[Any, Any]:
     """
     if not isinstance(error, BaseException):
         raise TypeError(f"gf.partial takes the exception that ended a call, not a {type(error).__name__}")
-    seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        if (salvage := vars(link).get(_KEY)) is not None:
-            results: dict[Any, Any] = salvage.gather()
-            return results
-        seen.add(id(link))
-        link = link.__cause__ or link.__context__
-    return {}
+    results: dict[Any, Any] = (tagged(error, _KEY) or dict)()
+    return results

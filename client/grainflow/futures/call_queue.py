@@ -5,25 +5,30 @@ One job serves many calls, since a job costs as much as a hundred of them, and `
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import msgspec
 
+from grainflow.calls import replay
 from grainflow.calls.base import TICK_S
 from grainflow.calls.prepare import lanes_of, prepare
+from grainflow.calls.results import Withdrawn
 from grainflow.calls.status import StatusCall
 from grainflow.calls.streaming import StreamCall
 from grainflow.engine.loader import Loader, Submission
 from grainflow.engine.warnings import log
 from grainflow.futures import packing
+from grainflow.futures.future import CallFuture
 from grainflow.futures.window import Window
 from grainflow.options import Options
+from grainflow.reports import Report
 from grainflow.session import Session
 from grainflow.shipping import script_settings
 from grainflow.shipping.items import Block, IteratorItems
@@ -31,16 +36,18 @@ from grainflow.shipping.versions import KeptVersions
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import Cancelled
 from grainflow_protocol.records import WorkerRecord
-from grainflow_protocol.wire import limits
+from grainflow_protocol.wire import features, limits
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import MODULE_KEY, Want
 
 _LINGER_S = 1.0
 _RECOUNT_S = 0.5
+_WITHDRAWAL_S = 5.0  # a worker cannot answer while a grain holds the GIL, or while a link is down
 
 
 class Call(NamedTuple):
-    future: Future[Any]
+    future: CallFuture[Any]
+    number: int  # counts the calls of `submit`
     name: str
     item: packing.Item
     size: int
@@ -53,10 +60,10 @@ def count_lanes(workers: list[WorkerRecord], options: Options) -> int:
     return sum(fixed or worker.function_lanes for worker in workers)
 
 
-def prepare_stream(options: Options, settings: bytes = b"") -> Submission:
+def prepare_stream(options: Options, **fields: Any) -> Submission:
     given: Options = {"name": "executor", "progress": False, **options, "errors": "return"}
     # Each job gets a new name for its function, since speeds remembered from other calls would mislead the broker.
-    return prepare("stream", packing.run, iter(()), None, given, function=os.urandom(12).hex(), settings=settings)
+    return prepare("stream", packing.run, iter(()), None, given, function=os.urandom(12).hex(), **fields)
 
 
 class CallQueue:
@@ -83,6 +90,7 @@ class CallQueue:
         self._is_listening = False
         self._is_aborted = False
         self._job_count = 0
+        self._stream: _Stream | None = None
         self._census: StatusCall | None = None
         self._counted_s = 0.0
 
@@ -118,6 +126,8 @@ class CallQueue:
         for call in dropped:
             call.future.cancel()
             call.future.set_running_or_notify_cancel()
+        if cancel and not abort and (stream := self._stream) is not None:
+            stream.withdraw(list(self._out))
         if self._thread is not None:
             self._wake()
 
@@ -145,12 +155,13 @@ class CallQueue:
             self._rest()
 
     def _run_job(self) -> None:
-        stream = _Stream(self, self._prepare())
+        stream = self._stream = _Stream(self, self._prepare())
         self._counted_s = 0.0
         try:
             self._serve(stream)
             stream.finish()
         finally:
+            self._stream = None
             stream.cancel()
             if self._census is not None:
                 self._census.cancel()
@@ -161,7 +172,16 @@ class CallQueue:
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + (self._job_count << 64)  # a later job must not repeat the first one's draws
         self._job_count += 1
-        return prepare_stream(options, self._settings)._replace(items=_Feed(self._take_blocks))
+        if (on_report := options.get("on_report")) is not None:
+            options["on_report"] = functools.partial(self._pass_report, on_report)
+        with self._lock:
+            referenced = self._waiting[0].referenced if self._waiting else []
+        submission = prepare_stream(options, settings=self._settings, referenced=referenced)
+        return submission._replace(items=_Feed(self._take_blocks))
+
+    def _pass_report(self, on_report: Callable[[Report], object], report: Report) -> None:
+        if (call := self._out.get(report.index)) is not None:
+            on_report(dataclasses.replace(report, index=call.number))
 
     def _serve(self, stream: _Stream) -> None:
         busy_s = time.monotonic()
@@ -247,16 +267,31 @@ class CallQueue:
                     name, room = call.name, self._window.size(call.name)
                 if len(out) >= room:
                     break
+                call.future.withdraw = functools.partial(self._withdraw, call.future, index)
                 if waiting.popleft().future.set_running_or_notify_cancel():
                     out[index] = call
                     items.append(call.item)
                     index, size = index + 1, size + call.size
         return items, size
 
+    def _withdraw(self, future: CallFuture[Any], index: int) -> bool:
+        with self._lock:
+            stream, call = self._stream, self._out.get(index)
+        return stream is not None and call is not None and call.future is future and stream.withdraw([index])
+
     def _settle(self, start: int, replies: list[Any]) -> None:
         for index, reply in enumerate(replies, start):
-            future, name, *_ = self._out.pop(index)
+            future, number, name, item, *_ = self._out.pop(index)
+            future.withdraw = None
+            if type(reply) is Withdrawn:
+                _tell(CallFuture.mark_withdrawn, future)
+                continue
             if isinstance(reply, BaseException):
+                if (origin := replay.origin_of(reply)) is not None:
+                    get_item = functools.partial(packing.unpack_call, item)
+                    replay.set_origin(
+                        reply, dataclasses.replace(origin, function=packing.apply, index=number, get_item=get_item)
+                    )
                 _tell(future.set_exception, reply)
                 continue
             self._window.note(name, reply[0])
@@ -275,7 +310,9 @@ class CallQueue:
         futures += [call.future for call in waiting if call.future.set_running_or_notify_cancel()]
         self._out = {}
         for future in futures:
-            _tell(future.set_exception, error)
+            future.withdraw = None
+            if not future.cancelled():
+                _tell(future.set_exception, error)
 
 
 def _tell(setter: Callable[[Any], None], outcome: Any) -> None:
@@ -313,7 +350,7 @@ class _Stream(StreamCall):
     def is_ready(self) -> bool:
         round = self.round
         can_send = self.ledger.wanted_items and self._has_items()
-        return bool(round.arrivals or round.is_over or self.ledger.output or can_send)
+        return bool(round.arrivals or round.is_over or self.ledger.output or self.ledger.reports or can_send)
 
     def _read(self, most: int) -> None:
         if self.is_outdated or not self._has_items():
@@ -340,6 +377,30 @@ class _Stream(StreamCall):
         # Modules that this job was the first to fetch are not among those that it began with.
         used = {name: assets.answer(Want(self.ledger.id, MODULE_KEY + name))[0].digest for name in now.versions}
         return used != now.versions
+
+    def withdraw(self, indices: list[int]) -> bool:
+        """Cancel those of these grains that have not started. Returns whether that was all of them."""
+        round, answers = self.round, self.round.withdrawals
+        if not self.connection.broker_has(features.EXPERIMENTS):
+            return False
+        waiting = indices.copy()
+
+        def is_answered() -> bool:
+            while waiting and (answers.get(waiting[-1], False) is not None or waiting[-1] not in round.missing):
+                waiting.pop()
+            return round.is_over or not waiting
+
+        until_s = time.monotonic() + _WITHDRAWAL_S
+        with self.connection:
+            for index in reversed(indices):  # the last first, so that none starts in the place of an earlier one
+                self.ledger.withdraw(round, index)
+        while (left_s := until_s - time.monotonic()) > 0:
+            with self.connection as connection:
+                connection.wait(is_answered, left_s)
+                if is_answered():
+                    break
+        with self.connection:
+            return all([answers.pop(index, False) for index in indices])  # noqa: C419  (each must be popped)
 
     def finish(self) -> None:
         with self.connection:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import itertools
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from grainflow import options as checks
 from grainflow.calls.status import BuiltCall
 from grainflow.futures.call_queue import Call, CallQueue, count_lanes, prepare_stream
+from grainflow.futures.future import CallFuture
 from grainflow.options import Options
 from grainflow.session import Session
 from grainflow.shipping import pickling
@@ -44,6 +46,7 @@ class Executor(concurrent.futures.Executor):
         self._connection = session.connection
         self._connection.check_open()
         prepare_stream(self._options)  # so that a bad `setup` is this call's error
+        self._numbers = itertools.count()
         self._queue = CallQueue(session, self._options, most_calls)
         # It takes no lock, since the garbage collector may call it at any point.
         weakref.finalize(self, setattr, self._queue, "is_shut", True).atexit = False
@@ -52,13 +55,14 @@ class Executor(concurrent.futures.Executor):
         """Schedule a call. The function, what it captured and the arguments are copied now."""
         queue = self._queue
         queue.check_open()
-        future: Future[R] = Future()
+        future: CallFuture[R] = CallFuture()
+        number = next(self._numbers)
         try:
             packed = queue.packer.pack(fn, args, kwargs)
         except GrainflowError as error:
             future.set_exception(error)
         else:
-            queue.put(Call(future, pickling.name_of(fn), *packed))
+            queue.put(Call(future, number, pickling.name_of(fn), *packed))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -11,7 +11,7 @@ import pickle
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -146,16 +146,22 @@ def _culprit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error
 def run(item: Item) -> Reply:
     """The grain. Every call gets its own copy of the function and of what that captured."""
     began_s = time.perf_counter()
-    code, arguments = item
-    device = current.device()
-    function: Callable[..., Any]
-    function, args, kwargs = (None, arguments, {}) if type(arguments) is tuple else _load(arguments, device)  # type: ignore[assignment]
-    if code is not None:
-        function = payloads.load([code], device)
+    function, args, kwargs = unpack_call(item, device := current.device())
     result = function(*args, **kwargs)
     if not values.is_atom(result):
         result = _pack_result(result, function, device)
     return time.perf_counter() - began_s, result
+
+
+def unpack_call(item: Item, device: Any = None) -> tuple[Any, Any, Any]:
+    """The function, its arguments and its keywords."""
+    code, arguments = item
+    function, args, kwargs = (None, arguments, {}) if type(arguments) is tuple else _load(arguments, device)
+    return function if code is None else payloads.load([code], device), args, kwargs
+
+
+def apply(call: tuple[Any, Any, Any]) -> Any:
+    return call[0](*call[1], **call[2])
 
 
 def _load(parts: Any, device: Any) -> Any:

@@ -1,6 +1,6 @@
 """How many of an executor's calls may be out on the cluster. No I/O and no clock.
 
-A call that is out can no longer be cancelled, so few are: enough to keep every lane busy. That is two per lane, and
+A call that is out takes a round trip to cancel, so few are: enough to keep every lane busy. That is two per lane, and
 more of a function whose calls have been seen to be quick.
 """
 

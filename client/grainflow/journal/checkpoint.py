@@ -210,7 +210,7 @@ class Checkpoint:
             Record(taken, False, list(folded)),
             *(Record([], True, list(map(bytes, each))) for each in from_devices),
         ]
-        for message, payload, _, _ in round.arrivals:
+        for message, payload, *_ in round.arrivals:
             if isinstance(message, Results):
                 records.append(Record(message.spans, message.on_device, list(map(bytes, payload))))
         step = step_of(round.spec)

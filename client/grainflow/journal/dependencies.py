@@ -26,16 +26,9 @@ _HEADER_BYTES = 100  # of an SQLite file
 _DIGITS = 32
 _FINDS_PACKAGE_DATA = {"__file__", "__path__", "__spec__", "resources", "files", "get_data", "pkg_resources"}
 _LISTS_FILES = {"listdir", "scandir", "iterdir", "walk", "glob", "iglob", "rglob"}
-_PARSES_ARGUMENTS = {"parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
 _PASSWORD = re.compile("PASSW|PASSPHRASE|SECRET|(^|_)(PASS|PWD)(_|$)", re.IGNORECASE)
 _TOKEN = re.compile("(^|_)(TOKEN|KEY|APIKEY|AUTH|CREDENTIALS?|COOKIE)(_|$)", re.IGNORECASE)
 _URL_LOGIN = re.compile(rb"(?<=://)[^/@\s]*@")
-# The command line has rules of its own, and every import may add a warning filter.
-_UNCOUNTED_SETTINGS = {settings.ARGV.name, settings.WARNING_FILTERS.name, "logging.disable"}
-# These decide whether a grain fails, or what it prints, and are often changed between two runs for that reason.
-_MINOR_SETTINGS = {"sys.setrecursionlimit", "sys.set_int_max_str_digits", "_csv.field_size_limit"}
-_MINOR_SETTINGS |= {"socket.setdefaulttimeout", "torch.set_anomaly_enabled"}
-_MINOR_SETTINGS |= {"numpy.seterr", "numpy.seterrcall", "numpy.set_printoptions"}
 
 
 class Dependencies(msgspec.Struct):
@@ -155,7 +148,7 @@ class Survey:
     def _add_arguments(self, found: Dependencies, reach: Reach) -> None:
         """Where a module keeps the options that it has parsed, only those that the code reads need be the same."""
         uses = reach.uses
-        if "argv" not in uses.names and _PARSES_ARGUMENTS.isdisjoint(uses.names):
+        if not uses.reads_arguments:
             return
         parsed = {} if "argv" in uses.names or uses.reflects else dict(_parsed_options(reach))
         (found.unclear if parsed else found.used)["sys.argv"] = self._slow_digest(ascii(self._arguments).encode())
@@ -177,8 +170,8 @@ class Survey:
 
     def _add_settings(self, found: Dependencies) -> None:
         for name, value in self._settings.items():
-            if name not in _UNCOUNTED_SETTINGS:
-                (found.unclear if name in _MINOR_SETTINGS else found.used)[name] = Fingerprinter().of(value).hex()
+            if name not in settings.UNCOUNTED:
+                (found.unclear if name in settings.MINOR else found.used)[name] = Fingerprinter().of(value).hex()
 
     def _slow_digest(self, value: bytes) -> str:
         """For what may hold a secret: it is salted, slow to guess at, and too short to confirm a long one."""

@@ -33,7 +33,7 @@ class Description(NamedTuple):
     code: dict[str, Any]  # by role
     items: Any  # `None` for an iterator, and for items that go by key
     seed: bytes | None
-    vectorize: int | None
+    vectorize: int | str | None
     is_mended: bool
 
 

@@ -22,6 +22,7 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _REFLECTING_BUILTINS = {"globals", "locals", "eval", "exec"}
 _REFLECTING_ATTRIBUTES = {"__globals__", "__subclasses__", "f_globals"}
 _IMPORTERS = {"__import__", "import_module", "resolve_name", "run_module"}
+_READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
@@ -37,6 +38,10 @@ class Uses(msgspec.Struct):
     other_packages: set[str] = set()  # top-level names that workers had from earlier jobs
     variables: set[str] = set()  # of the environment
     reflects: bool = False  # it may use any name of any module
+
+    @property
+    def reads_arguments(self) -> bool:
+        return not _READS_ARGUMENTS.isdisjoint(self.names)
 
     def add(self, other: Uses) -> None:
         for field in self.__struct_fields__:

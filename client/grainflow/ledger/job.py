@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from grainflow.ledger.recovery import Recovery
 from grainflow.ledger.requests import Block, CloseJournal, Journal, ReadAsset, ReadItems, ReadSaved, Request
-from grainflow.ledger.round import Arrival, Recalled, RoundLedger
+from grainflow.ledger.round import Arrival, Recalled, RoundLedger, UnreadReports
 from grainflow.ledger.timeline import Timelines
 from grainflow_protocol.errors import Cancelled, ConnectError, GrainflowError, ProtocolError
 from grainflow_protocol.wire import limits
@@ -48,6 +48,10 @@ class Ledger:
         self.wait_reason = m.WaitReason.WORKERS
         self.remedy = ""  # replaces the usual advice for a lack of workers
         self.output: deque[m.Printed] = deque(maxlen=1024)
+        self.reports: deque[UnreadReports] = deque()
+        self.on_unread_reports: Callable[[], None] = _ignore  # no caller has come for them
+        self.cancelled_s: float | None = None  # when a round whose grains report was last broken off
+        self._has_reported = False
         self.requests: deque[Request] = deque()
         self.wanted_items: Span | None = None  # of an iterator, which only its caller's thread may read
         self.on_request: Callable[[], None] = _ignore
@@ -64,13 +68,17 @@ class Ledger:
         self._is_restoring = False  # the first round waits for what the journal has of it
         self._was_pulled = False
         self._epoch = 0  # counts the links
-        self._uncredited = self._consumed = 0
+        self._uncredited = self._consumed = self._read_report_bytes = 0
         self._wanted = limits.GRAINS
 
     @property
     def is_new(self) -> bool:
         """Whether no round has been started."""
         return not self._serial
+
+    @property
+    def cancel_grace_s(self) -> float:
+        return limits.REPORTING_CANCEL_GRACE_S if self.spec.cancel_grace_s is None else self.spec.cancel_grace_s
 
     def _request(self, request: Request) -> None:
         self.requests.append(request)
@@ -160,7 +168,7 @@ class Ledger:
     def _forget_link(self) -> None:
         self._is_known = False
         self._epoch += 1
-        self._uncredited = self._consumed = 0
+        self._uncredited = self._consumed = self._read_report_bytes = 0
         self._wanted = limits.GRAINS
         self.wanted_items = self.waiting = None
 
@@ -210,7 +218,18 @@ class Ledger:
             self._receive_for(self.rounds[0], message, payload, now_s)
 
     def _receive_for(self, round: RoundLedger, message: m.JobMessage, payload: Payload, now_s: float) -> None:
-        if isinstance(message, m.Failed):
+        if isinstance(message, m.Progress):
+            self._has_reported = True
+            if message.serial == round.spec.serial:
+                round.latest_report = message.latest
+                if self.spec.has_listener:
+                    self.reports.append(UnreadReports(round, message, payload, self._epoch, now_s))
+            else:
+                self.read_reports(payload_bytes(payload), self._epoch)
+        elif isinstance(message, m.Withdraw):
+            if message.index in round.withdrawals:
+                round.withdrawals[message.index] = False
+        elif isinstance(message, m.Failed):
             # Any failure ends a gang, even the loss of a rank whose result is already here.
             if message.cause not in _ROUND_ENDERS and self.spec.gang is None:
                 self._arrive(round, message, [(message.index, message.index + 1)], payload, now_s)
@@ -241,11 +260,13 @@ class Ledger:
             self.consume(cost, self._epoch)
         if is_stale:
             return
+        arrival = Arrival(message, payload, cost, self._epoch)
         if self._kept is not None:
+            if type(message) is m.Failed:
+                arrival = arrival._replace(block=self._kept.find(message.index))
             for first, last, _ in [block for span in spans for block in self._kept.touching(*span)]:
                 if not round.missing.within(first, last):
                     self._kept.pop(first)
-        arrival = Arrival(message, payload, cost, self._epoch)
         if grains:
             round.delivered += grains
             round.counts[message.worker] = round.counts.get(message.worker, 0) + grains
@@ -258,10 +279,16 @@ class Ledger:
                 except GrainflowError as error:
                     self.fail(round, error, now_s)
                     return
-        else:
+        elif type(message) is m.Failed:
+            if not round.failures:
+                replay = self.recovery.replay
+                round.failed_arguments, round.recipe = round.arguments, None if replay is None else replay.recipe()
             round.failures += 1
+            round.stops += message.is_stopped and self.spec.returns_errors
+            if message.index in round.withdrawals:
+                round.withdrawals[message.index] = message.cause is m.Cause.WITHDRAWN
             tolerated = 0 if round.spec.snapshot else self._tolerated
-            if tolerated is not None and round.failures > tolerated:
+            if tolerated is not None and round.failures - round.stops > tolerated:
                 round.failure = arrival
                 self._abort(round, now_s)
                 return
@@ -281,6 +308,23 @@ class Ledger:
             self.send(m.Credit(self.id, self._consumed, wanted), NO_PAYLOAD)
             self._uncredited -= self._consumed
             self._consumed, self._wanted = 0, wanted
+
+    def read_reports(self, size: int, epoch: int) -> None:
+        self._read_report_bytes += size if epoch == self._epoch else 0
+        if self._read_report_bytes >= limits.UNREAD_REPORT_BYTES // 8 and not self.is_closed:
+            self.send(m.ProgressRead(self.id, self._read_report_bytes), NO_PAYLOAD)
+            self._read_report_bytes = 0
+
+    def stop_grain(self, round: RoundLedger, index: int) -> None:
+        round.stopped.add(index)
+        if not round.is_over and index in round.missing:
+            self.send(m.StopGrain(self.id, round.spec.serial, index), NO_PAYLOAD)
+
+    def withdraw(self, round: RoundLedger, index: int) -> None:
+        """Ask for a grain to be cancelled unless it has started. The answer comes in `round.withdrawals`."""
+        if not round.is_over and index in round.missing:
+            round.withdrawals[index] = None
+            self.send(m.Withdraw(self.id, round.spec.serial, index), NO_PAYLOAD)
 
     def release_credit(self) -> None:
         """Call now and then, to send the credit that was withheld while the journal was behind."""
@@ -363,6 +407,8 @@ class Ledger:
             round.is_over = True
 
     def _abort(self, round: RoundLedger, now_s: float) -> None:
+        if self._has_reported or self.spec.cancel_grace_s:
+            self.cancelled_s = now_s
         if self.spec.rounds:
             self.send(m.Stop(self.id, round.spec.serial), NO_PAYLOAD)
         else:
@@ -379,7 +425,8 @@ class Ledger:
         if self.spec.rounds:
             self._begin_next(now_s)
         else:
-            self.is_closed, self.on_request = True, _ignore  # the callback would keep the job's items alive
+            self.is_closed = True
+            self.on_request = self.on_unread_reports = _ignore  # the callbacks would keep the job's items alive
 
     def closed_error(self) -> GrainflowError:
         if self.is_revoked:
@@ -391,12 +438,14 @@ class Ledger:
         if self.is_closed:
             return
         self.is_closed = True
+        if self.rounds and (self._has_reported or self.spec.cancel_grace_s):
+            self.cancelled_s = now_s
         for round in self.rounds:
             round.error, round.is_over, round.ended_s = error, True, now_s
         self.rounds.clear()
         self.wanted_items = None
         if self.recovery.close():
             self._request(CloseJournal())
-        self.on_request = _ignore
+        self.on_request = self.on_unread_reports = _ignore
         if self._is_known:
             self.send(m.Close(self.id), NO_PAYLOAD)

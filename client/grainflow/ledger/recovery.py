@@ -110,7 +110,7 @@ class Recovery:
             return
         blocks: list[Block] = [
             (start, stop, [part])
-            for message, payload, _, _ in round.arrivals
+            for message, payload, *_ in round.arrivals
             if isinstance(message, Results)
             for (start, stop), part in zip(message.spans, payload, strict=True)
         ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from grainflow.ledger.requests import Block
+from typing import NamedTuple
+
 from grainflow_protocol import payloads
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.program import BrokenHistory, InterruptedHistory
@@ -18,6 +19,15 @@ _UNNOTICED_S = 0.05
 # To price the first snapshot. Later ones are priced by the last.
 _GUESSED_BYTES_PER_S = 200e6
 _GUESSED_GRAIN_S = 1e-5
+
+
+class Recipe(NamedTuple):
+    """A log as it was at one time."""
+
+    base: int
+    snapshot: Blocks[Payload]
+    rounds: list[tuple[int, payloads.Frozen | None]]
+    why_not: str
 
 
 class ReplayLog:
@@ -93,7 +103,7 @@ class ReplayLog:
     def _guessed_cost_s(self) -> float:
         return 0.002 + self._state_bytes / _GUESSED_BYTES_PER_S + self._total * _GUESSED_GRAIN_S
 
-    def rebase(self, number: int, blocks: list[Block], seconds: float) -> None:
+    def rebase(self, number: int, blocks: list[tuple[int, int, Payload]], seconds: float) -> None:
         self.base, self.snapshot = number, Blocks()
         for block in sorted(blocks, key=lambda block: block[0]):
             self.snapshot.put(*block)
@@ -106,6 +116,9 @@ class ReplayLog:
     def note_failed_snapshot(self) -> None:
         self._work_s = 0.0
         self._failures += 1
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.base, self.snapshot, self._rounds.copy(), self._why_not)
 
     def payload(self) -> Payload:
         if not self.can_rebuild:

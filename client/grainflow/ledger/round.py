@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from grainflow.ledger.replay import Recipe
 from grainflow_protocol.payloads import Frozen
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.link import Payload
@@ -17,6 +18,15 @@ class Arrival(NamedTuple):
     payload: Payload
     cost: int  # in credit
     epoch: int
+    block: tuple[int, int, Payload] | None = None  # of a failed grain's item, if that came from an iterator
+
+
+class UnreadReports(NamedTuple):
+    round: RoundLedger
+    message: m.Progress
+    payload: Payload
+    epoch: int
+    arrived_s: float
 
 
 class Recalled(NamedTuple):
@@ -40,6 +50,14 @@ class RoundLedger:
         self.delivered = 0
         self.held = 0
         self.failures = 0
+        self.stops = 0  # the failures that were asked for
+        self.stopped: set[int] = set()  # grains that have been told to stop
+        self.withdrawals: dict[int, bool | None] = {}  # whether each grain was cancelled in time; None: not yet known
+        self.latest_report = ""
+        # These two are kept from its first failure on, for `gf.replay`.
+        self.failed_arguments: Frozen | None = None
+        self.recipe: Recipe | None = None
+        self.listener_error: BaseException | None = None
         self.started_s = self.ended_s = 0.0
         self.is_over = False
         # At most one of these is set, and says how the round ended.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 import operator
@@ -78,6 +79,12 @@ class Items:
     def block_at(self, index: int) -> Block | None:
         return None
 
+    def getter(self, index: int, block: Block | None) -> Callable[[], Any]:
+        """A function that gives one item later. Only an iterator's `block` must be given, since it keeps none."""
+        if self.indices is not None:
+            return functools.partial(self.indices.__getitem__, index)
+        return lambda: _item_in(block or self.block_at(index), index)
+
 
 class SequenceItems(Items):
     """Anything with a length and slices, pickled on demand. No block cuts a `group`."""
@@ -110,6 +117,11 @@ class SequenceItems(Items):
             payload = payloads.keeping([bytes(part) for part in payload], payloads.referenced_by(payload))
         self._cuts.put(index, stop, payload if keep else None)
         return index, stop, payload
+
+    def getter(self, index: int, block: Block | None) -> Callable[[], Any]:
+        if type(self._sequence) in (list, tuple):
+            return functools.partial(operator.getitem, self._sequence[index : index + 1], 0)
+        return super().getter(index, block)
 
     def snapshot(self) -> None:
         """Pickle everything now, so that later changes to the items do not reach the grains."""
@@ -188,6 +200,11 @@ class IteratorItems(Items):
         except Exception as error:
             self.error = error
         return items, len(items) < most
+
+
+def _item_in(block: Block | None, index: int) -> Any:
+    assert block is not None
+    return payloads.load(block[2])[index - block[0]]
 
 
 def _freeze(index: int, item: Any, access: Access = Access.WRITABLE) -> payloads.Frozen:

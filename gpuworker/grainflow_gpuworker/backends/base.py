@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import gc
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -147,6 +148,11 @@ class Backend(Device):
     @abstractmethod
     def free_caches(self) -> None:
         """Release cached memory. This may wait for the whole device, so keep it out of normal work."""
+
+    def collect(self) -> None:
+        """Release cached memory, and that of garbage, such as a model whose parts refer to one another."""
+        gc.collect()
+        self.free_caches()
 
     def release_memory(self) -> None:
         """Call after a job has ended. Swapped buffers return to the room that it left, and the driver gets the rest."""

@@ -42,6 +42,7 @@ class FileService:
         self._scratch: FolderLock | None = None
         self._top = ""
         self._spare: defaultdict[str, list[str]] = defaultdict(list)  # empty folders, by prefix
+        self._versions: weakref.WeakKeyDictionary[LoadedJob, dict[str, object]] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -96,6 +97,21 @@ class FileService:
         copy, is_kept = self.local_copy(origin, name)
         # Threads may fetch it at once. The first copy stays, since its path may be in use.
         return (copies.setdefault(job, copy) if is_kept and job is not None else copy).path
+
+    def version_of(self, origin: str) -> object:
+        """Something that changes when the client's file or folder does. It is read once for each job."""
+        if (job := self._current_job()) is None:
+            return None
+        versions, path = self._versions.setdefault(job, {}), os.fsencode(origin)
+        if origin not in versions:
+            listing = None
+            while not job.spec.environment.folder and (listing is None or listing.is_pending):
+                (listing,) = Downloads(self._cache, self._fetcher, job.handle).describe([path])
+            if listing is None or listing.is_shared:
+                versions[origin] = [(name, it.st_size, it.st_mtime_ns) for name, it in transfers.walk(path)]
+            else:
+                versions[origin] = [(entry.name, entry.digest) for entry in listing.entries]
+        return versions[origin]
 
     def local_copy(self, origin: str, name: str) -> tuple[Copy, bool]:
         """Also says whether the caller must keep it. Those of a function's items are kept until their slice ends."""

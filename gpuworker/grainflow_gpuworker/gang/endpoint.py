@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import astuple
 
 from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.gang.collectives import Collectives
@@ -15,9 +16,9 @@ from grainflow_gpuworker.gang.exchange import Exchange
 from grainflow_gpuworker.gang.links import Links
 from grainflow_gpuworker.gang.nccl import NcclCollectives, NcclExchange
 from grainflow_gpuworker.gang.rendezvous import Rendezvous
+from grainflow_gpuworker.gang.torch_group import RankCard
 from grainflow_protocol.comm import Comm, CommError
 from grainflow_protocol.transfer import addresses
-from grainflow_protocol.transfer.gate import Card
 from grainflow_protocol.wire import sockets
 from grainflow_protocol.wire.keys import Keys
 
@@ -36,6 +37,7 @@ class Endpoint:
         listen: str = addresses.AUTO,
         advertise: str | None = None,
         silence_s: float = sockets.SILENCE_S,
+        store_port: int = 0,
     ) -> None:
         self._links = Links(relay, silence_s)
         self._is_encrypted = keys is not None
@@ -46,7 +48,8 @@ class Endpoint:
         except BaseException:
             self.close()
             raise
-        self.card = msgspec.msgpack.encode(self._rendezvous.card)
+        self.cards: list[RankCard] = []  # of all the ranks, once it is connected
+        self.card = msgspec.msgpack.encode(RankCard(*astuple(self._rendezvous.card), addresses.network(), store_port))
 
     def connect(
         self, rank: int, cards: Sequence[bytes], weights: Sequence[float], backend: Backend, route: str = "staged"
@@ -56,7 +59,7 @@ class Endpoint:
         with self._in_use:
             links.check()
             links.rank = rank
-            known = [msgspec.msgpack.decode(card, type=Card) for card in cards]
+            known = self.cards = [msgspec.msgpack.decode(card, type=RankCard) for card in cards]
             self._rendezvous.connect(known, relay_all=route == "relay")
             near = {peer for peer in links.identities if known[peer].machine == known[rank].machine}
             arguments = links, len(cards), Packer(backend), set() if self._is_encrypted else near

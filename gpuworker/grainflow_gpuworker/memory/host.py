@@ -1,4 +1,4 @@
-"""Limits the host memory of swapped buffers. It checks what is free, since Linux overcommits and then kills."""
+"""Host memory, and the limit on swapped buffers. It checks what is free, since Linux overcommits and then kills."""
 
 from __future__ import annotations
 
@@ -41,6 +41,17 @@ class HostBudget:
             f"host memory is full: a buffer of {size:,} bytes cannot be swapped out, since this process keeps "
             f"{self.used_bytes:,} bytes of buffers there already and {why}. Use fewer buffers, or more hosts"
         )
+
+
+def is_short() -> bool:
+    """Whether less than a tenth of what this process may use is left."""
+    available = _available()
+    return available is not None and available < cpus.usable_memory() // 10
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether an allocation has failed on the host. PyTorch's own allocator there has no exception type."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
 
 
 def _available() -> int | None:

@@ -213,15 +213,15 @@ class FairShare:
         long_s = 0.0
         if stop - start > 1:
             long_s = self._long_s(job, now_s) if may_be_long else 0.0
-            reach = start + self._slice_grains(batch, long_s or SLICE_S)
-            stop = min(stop, reach + -reach % (job.spec.group or 1))
+            count = self._slice_grains(batch, long_s or SLICE_S)
+            stop = min(stop, start + count + -(count if job.tuner else start + count) % job.group)
         block = None
         for each in batch.blocks:
             if each[0] > start:
                 stop = min(stop, each[0])
                 break
             if start < each[1]:
-                block, stop = each, min(stop, each[1])
+                block, stop = each, stop if job.tuner else min(stop, each[1])  # a tuned call may span blocks
                 break
         batch.todo.remove(start, stop)
         batch.slices += 1

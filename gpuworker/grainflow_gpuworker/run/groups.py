@@ -1,26 +1,31 @@
 """Calls a vectorized function. An item's result comes from a call on its whole group, whatever has gone wrong before.
 
 So a slice that holds only part of a group, as a retry does, still calls the function on all of it. Only a group that
-keeps failing is halved, always at the same places, until the bad item is alone.
+keeps failing is halved, always at the same places, until the bad item is alone. With `vectorize="auto"` there are
+no fixed groups, and each call gets as many items as the worker's `Tuner` says.
 """
 
 from __future__ import annotations
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from grainflow_gpuworker.backends.base import Fault
+from grainflow_gpuworker.memory import host
 from grainflow_gpuworker.run.jobs import Slice
 from grainflow_protocol import failures
 from grainflow_protocol.current import Identity, Running
+from grainflow_protocol.errors import Stopped
 from grainflow_protocol.wire.spans import Span
 
 log = logging.getLogger("grainflow.worker")
 
 
 class GroupCaller:
-    """Serves one slice. There are no items from `limit` on, and an error that `is_final` ends the halving."""
+    """Serves one slice. There are no items from `limit` on, and an error that is `FATAL` ends the halving."""
 
     def __init__(
         self,
@@ -28,9 +33,9 @@ class GroupCaller:
         limit: int,
         running: Running,
         call: Callable[[Span], list[Any]],
-        is_final: Callable[[Exception], bool],
+        diagnose: Callable[[Exception], Fault],
     ) -> None:
-        self._slice, self._limit, self._running, self._call, self._is_final = slice, limit, running, call, is_final
+        self._slice, self._limit, self._running, self._call, self._diagnose = slice, limit, running, call, diagnose
         self._job = slice.batch.job
         self._part = 0, 0
         self._has_drawn = False
@@ -68,7 +73,7 @@ class GroupCaller:
         try:
             results = self._call(part)
         except Exception as error:
-            if part[1] - part[0] == 1 or self._is_final(error):
+            if part[1] - part[0] == 1 or _is_final(error, self._diagnose(error)):
                 raise
             self._cause = f"raised {failures.summary(error)[:300]}"
             return None
@@ -93,3 +98,63 @@ class GroupCaller:
                 group[1] - 1,
                 self._cause,
             )
+
+
+class TunedCaller:
+    """Serves one slice of a job with `vectorize="auto"`. `make_room` returns whether a kept value has given way."""
+
+    def __init__(
+        self,
+        slice: Slice,
+        running: Running,
+        call: Callable[[Span], list[Any]],
+        diagnose: Callable[[Exception], Fault],
+        make_room: Callable[[], bool],
+        collect: Callable[[], None],
+    ) -> None:
+        assert slice.batch.job.tuner is not None
+        self._slice, self._tuner, self._running = slice, slice.batch.job.tuner, running
+        self._call, self._diagnose, self._make_room, self._collect = call, diagnose, make_room, collect
+
+    def next_results(self) -> Iterator[Any] | None:
+        """Take the grains of the next call. Their results are made as they are read."""
+        slice, start = self._slice, self._slice.index
+        assert slice.source is not None
+        if slice.results and slice.stop - start < self._tuner.size:
+            return None  # the rest joins the next slice, and makes a whole call there
+        count = len(list(itertools.islice(slice.source, self._tuner.size_for(slice.stop - start))))
+        return self._results(start, start + count) if count else None
+
+    def _results(self, start: int, stop: int) -> Iterator[Any]:
+        most = stop - start
+        while start < stop:
+            count = min(most, stop - start)
+            results, most = self._try(start, count)
+            yield from results
+            start += len(results)
+
+    def _try(self, start: int, count: int) -> tuple[list[Any], int]:
+        """The results, or none if the call failed; and the most items for the next call."""
+        slice, tuner = self._slice, self._tuner
+        self._running.follow(slice.identify)
+        began_s = time.perf_counter() - slice.compile_s
+        try:
+            results = self._call((start, start + count))
+        except Exception as error:
+            if count == 1 or _is_final(error, fault := self._diagnose(error)):
+                raise
+            if fault is not Fault.OUT_OF_MEMORY and not host.is_shortage(error):
+                return [], count // 2  # until the bad item is alone
+        else:
+            tuner.observe(count, time.perf_counter() - slice.compile_s - began_s)
+            return results, count
+        # Outside the `except`, whose traceback holds the failed call's arrays.
+        self._collect()
+        if count <= tuner.best and self._make_room():  # a mere trial is not worth another job's model
+            return [], count
+        tuner.ran_out(count)
+        return [], tuner.best
+
+
+def _is_final(error: Exception, fault: Fault) -> bool:
+    return fault is Fault.FATAL or isinstance(error, Stopped)

@@ -49,6 +49,8 @@ class Inbox:
                 if self.is_draining or not batch.is_wanted or batch.lacks_items:
                     self._reporter.give_back(job, now_s, everything=False, batch=batch)
                     return
+                if message.most_group and job.tuner is not None:
+                    job.tuner.keep_within(message.most_group)
                 for _, _, block in batch.blocks:
                     if block.notes is not None and block.notes.files:
                         current.worker_files().prefetch(batch)
@@ -79,6 +81,10 @@ class Inbox:
                 self._reporter.flush(job, now_s)
             case m.Stop():
                 self._reporter.stop_round(job, message.serial, now_s)
+            case m.StopGrain():
+                job.stopped_grains.add((message.serial, message.index))
+            case m.Withdraw():
+                self._reporter.withdraw(job, message, now_s)
             case m.Export():
                 self._export(job, message)
             case m.Adopt():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from grainflow_gpuworker.run.folding import HeldFold
+from grainflow_gpuworker.run.tuning import tuner_for
 from grainflow_protocol.files.notes import Notes
 from grainflow_protocol.grain import Grain
 from grainflow_protocol.program import Program
@@ -46,12 +47,14 @@ class Failure(NamedTuple):
     text: str
     is_loading: bool = False
     is_disk_full: bool = False
+    is_stopped: bool = False
+    has_made_room: bool = False  # a kept value has given way, so another try may fit
 
 
 class Rejected(NamedTuple):
-    """Replaces the result of a grain whose outputs have not arrived."""
+    """Replaces the result of a grain whose outputs have not arrived, or whose vectorized call was stopped."""
 
-    error: OSError
+    error: Exception
 
     def __reduce__(self) -> NoReturn:
         raise self.error
@@ -67,6 +70,8 @@ class LoadedJob:
         self.is_closed = False
         self.confirms_close = True
         self.stopped_serial = -1
+        self.stopped_grains: set[tuple[int, int]] = set()  # each with its round's serial
+        self.tuner = tuner_for(spec.function) if spec.tunes_group else None
         self.weight, self.limit = (
             (1.0, 1.0) if spec.requirements is None else (spec.requirements.weight, spec.requirements.limit)
         )
@@ -100,6 +105,11 @@ class LoadedJob:
         """Drop the job's data now. The cycle through its batches would otherwise keep it until a collection."""
         self.batches, self.grains, self.blobs, self.blocks = [], {}, {}, Blocks()
         self.program = self.state = self.fold = None
+
+    @property
+    def group(self) -> int:
+        """How many grains one call gets."""
+        return self.spec.group or 1 if self.tuner is None else self.tuner.size
 
     def next_batch(self) -> ActiveBatch | None:
         for batch in self.batches:
@@ -145,7 +155,7 @@ class ActiveBatch:
         if self.round.collect:
             return 0.0
         each_s = max(self.job.pace_s, message.expected_s * self.job.lanes / (message.stop - message.start))
-        return each_s * (self.job.spec.group or 1)
+        return each_s * self.job.group
 
     @property
     def lacks_items(self) -> bool:
@@ -197,6 +207,13 @@ class Slice:
     def index(self) -> int:
         """The index of the grain that is running."""
         return self.start + len(self.results)
+
+    @property
+    def blocks(self) -> list[ItemBlock]:
+        """Those that hold its items. Only a tuned call's slice has more than one."""
+        if self.block is None or self.stop <= self.block[1]:
+            return [] if self.block is None else [self.block]
+        return [block for block in self.batch.blocks if block[0] < self.stop and self.start < block[1]]
 
     def identify(self, index: int | None = None) -> tuple[int, int, int]:
         index = self.index if index is None else index

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import threading
 import time
@@ -16,13 +15,15 @@ from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
 from grainflow_gpuworker.run import compiling, forks, interruptions, overlap
 from grainflow_gpuworker.run.folding import SliceFold
-from grainflow_gpuworker.run.groups import GroupCaller
+from grainflow_gpuworker.run.groups import GroupCaller, TunedCaller
 from grainflow_gpuworker.run.interruptions import Interruption
 from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Rejected, Slice
 from grainflow_gpuworker.run.packing import ResultPacker
+from grainflow_gpuworker.run.progress import Reports
 from grainflow_gpuworker.run.stages import History, Stager, check_loaded
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, values
+from grainflow_protocol.errors import Stopped
 from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import BlobKind, Cause, State
 from grainflow_protocol.wire.spans import Span
@@ -46,8 +47,10 @@ class Runner:
     """Runs slices on one lane, or finishes them on the result thread. Create it on the thread that will use it."""
 
     def __init__(
-        self, backend: Backend, progress: Any, packer: ResultPacker, workspaces: Workspaces, *, is_lane: bool
+        self, backend: Backend, progress: Any, packer: ResultPacker, workspaces: Workspaces, reports: Reports | None
     ) -> None:
+        """The result thread has no `reports`."""
+        is_lane, self._reports = reports is not None, reports
         self.poll_link: Callable[[], None] = lambda: None  # called between the grains of a long slice
         self._workspaces = workspaces
         self.progress = progress
@@ -65,15 +68,15 @@ class Runner:
         if is_lane:
             self._running.runner = self
             backend.serve_lane(self._running, lambda: workspaces.job)
-            compiling.watch_this_thread(self._discount_compiling)
+            compiling.watch_this_thread(self.timing_as_setup)
 
     def load(self, job: LoadedJob) -> Failure | None:
         """Unpickle the program and run `setup`."""
-        failure = self._try_loading(job)
-        if failure is not None and failure.cause is Cause.SETUP_OUT_OF_MEMORY:
-            gc.collect()
-            self._backend.free_caches()
-            failure = self._try_loading(job)
+        tries = 2
+        while (failure := self._try_loading(job)) is not None and failure.cause is Cause.SETUP_OUT_OF_MEMORY:
+            if not (tries := tries - (not failure.has_made_room)):
+                break
+            self._backend.collect()
         return failure
 
     def _try_loading(self, job: LoadedJob) -> Failure | None:
@@ -248,8 +251,8 @@ class Runner:
         slice.inputs = None
 
     @contextlib.contextmanager
-    def _discount_compiling(self) -> Iterator[None]:
-        """Stop the running grain's clock while it is in a compiler. One compiler may call another."""
+    def timing_as_setup(self) -> Iterator[None]:
+        """Stop the running grain's clock while it compiles, or loads a kept value. One may call another."""
         if (slice := self.slice) is None or slice.is_compiling:
             yield
             return
@@ -265,6 +268,11 @@ class Runner:
             if not slice.is_building:  # all of `init`, compiling included, is already timed separately
                 slice.compile_s += took_ns / 1e9
             slice.is_compiling = False
+
+    def report(self, values: dict[str, Any]) -> None:
+        """For `gf.report`. `setup` is no grain, so its reports go nowhere."""
+        if (slice := self.slice) is not None and self._reports is not None and not forks.is_child:
+            self._reports.add(slice, self.progress[INDEX] if slice.batch.job.spec.group else slice.index, values)
 
     def mark_idle(self) -> None:
         self.progress[JOB] = self.progress[DEADLINE_NS] = 0
@@ -382,18 +390,24 @@ class Runner:
                         raise error
             except Exception as error:
                 forks.stop_child(error)
-                if slice.block is not None:  # the function may have changed the items, and will get them again
-                    items = slice.block[2].value = None
+                if isinstance(error, Stopped) and partial is None:
+                    return [Rejected(error)] * count
+                for block in slice.blocks:  # the function may have changed the items, and will get them again
+                    items = block[2].value = None
                 raise
             finally:
                 if slice.index in slice.outputs:
                     current.worker_files().discard(slice.outputs.pop(slice.index))
             return results
 
-        def is_final(error: Exception) -> bool:
-            return isinstance(error, JobError) or self._backend.diagnose(error) is Fault.FATAL
+        def diagnose(error: Exception) -> Fault:
+            return Fault.FATAL if isinstance(error, JobError) else self._backend.diagnose(error)
 
-        caller = GroupCaller(slice, first + len(items), self._running, call, is_final)
+        caller: GroupCaller | TunedCaller
+        if job.tuner is None or slice.batch.message.isolated:
+            caller = GroupCaller(slice, first + len(items), self._running, call, diagnose)
+        else:
+            caller = TunedCaller(slice, self._running, call, diagnose, self._packer.make_room, self._backend.collect)
         until_s = time.perf_counter() + 1.5 * SLICE_S
         while (results := caller.next_results()) is not None:
             for result in results:
@@ -438,7 +452,11 @@ class Runner:
             return 0, job.program.items
         if slice.block is None or slice.batch.round.base:
             return 0, range(slice.stop)  # grains that are already here, or in a snapshot, hold their items
-        return slice.block[0], slice.block[2].get(lambda parts: self._load_items(job, parts))
+        if slice.stop <= slice.block[1]:
+            return slice.block[0], slice.block[2].get(lambda parts: self._load_items(job, parts))
+        loaded = [block.get(lambda parts: self._load_items(job, parts)) for _, _, block in slice.blocks]
+        kind = _Damaged if _Damaged in map(type, loaded) else list
+        return slice.block[0], kind(itertools.chain.from_iterable(loaded))
 
     def _load_items(self, job: LoadedJob, parts: Payload) -> Any:
         if job.spec.retries or job.spec.group:  # from a copy, so that another try does not see what the last wrote

@@ -24,10 +24,12 @@ from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.inbox import Inbox
 from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
+from grainflow_gpuworker.run.kept import KeptValues
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.output import Output
 from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.packing import ResultPacker
+from grainflow_gpuworker.run.progress import Reports
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_gpuworker.surroundings.clients import Surroundings
@@ -39,7 +41,7 @@ from grainflow_protocol.settings import direct_mode
 from grainflow_protocol.transfer import addresses
 from grainflow_protocol.transfer.links import DirectLinks
 from grainflow_protocol.transfer.worker_end import WorkerEnd
-from grainflow_protocol.wire import heap, trace
+from grainflow_protocol.wire import features, heap, trace
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.dialer import PYTHON, Dialer, new_id, numpy_version
 from grainflow_protocol.wire.link import Payload
@@ -73,6 +75,7 @@ class Worker:
         self._report_loading_at_s = math.inf
         self._tidy_at_s: float | None = None
         self._rank: Rank | None = None
+        self._takes_experiments = False  # whether the broker does
 
         current.install(backend)
         compiling.install()
@@ -92,6 +95,8 @@ class Worker:
         fetcher = Fetcher(settings.address, settings.keys, new_links, self._spec_of)
         self._workspaces = workspaces = Workspaces(fetcher, cache, backend.memory, self._surroundings)
         current.worker_files = functools.cache(lambda: _file_service(cache, fetcher, workspaces))
+        self._kept = current.kept_values = KeptValues(workspaces, backend)
+        self._reports = Reports(backend, lambda: self._takes_experiments)
         self._variable_reads = VariableReads(lambda: workspaces.job, by_design=set(settings.slot.environment))
         # An embedded worker has its client's packages, and so has one in the environment that a client named.
         has_clients = settings.address.startswith("ipc://") or settings.slot.env_name.partition("/")[0]
@@ -135,7 +140,7 @@ class Worker:
 
     def _run_lane(self, number: int) -> NoReturn:
         pump, fair_share = self._pump, self._fair_share
-        runner = Runner(self._backend, self._page.lane(number), self._packer, self._workspaces, is_lane=True)
+        runner = Runner(self._backend, self._page.lane(number), self._packer, self._workspaces, self._reports)
         runner.poll_link = self._poll_link
         pump.lock.acquire()
         while True:
@@ -193,6 +198,8 @@ class Worker:
         began_s = clock()
         self._report_loading_at_s = began_s + _SLOW_SETUP_S
         self._pump.lock.release()
+        if job.spec.gang is not None and self._is_gpu:  # a rank that runs out of memory has no second try
+            self._kept.drop_idle(but_for=job)
         failure = runner.load(job)
         self._surroundings.end_loading()
         self._pump.lock.acquire()
@@ -264,7 +271,7 @@ class Worker:
         """The result thread's body."""
         try:
             progress = self._page.lane(RESULT_THREAD)
-            runner = Runner(self._backend, progress, self._packer, self._workspaces, is_lane=False)
+            runner = Runner(self._backend, progress, self._packer, self._workspaces, None)
             while True:
                 runner.finish(slice := thread.take())
                 with self._pump.lock:
@@ -287,6 +294,15 @@ class Worker:
             self._output.send_pending(self._dialer.send)
         if self._variable_reads.pending:
             self._variable_reads.send_pending(self._dialer.send)
+        if self._reports.is_pending:
+            self._reports.send_pending(self._dialer.send)
+        if self._kept.has_changed:
+            self._tell_kept()
+
+    def _tell_kept(self) -> None:
+        values = self._kept.listed()
+        if self._takes_experiments:
+            self._dialer.send(m.Kept(values))
 
     def _tick(self) -> bool:
         """The background thread's periodic work. Returns whether the worker is busy."""
@@ -294,6 +310,7 @@ class Worker:
         self._output.collect()
         self._output.send_pending(self._dialer.send)
         self._variable_reads.send_pending(self._dialer.send)
+        self._reports.send_pending(self._dialer.send)
         self._page.heartbeat += 1
         # Time for which a grain held the GIL is not held against a client.
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
@@ -323,6 +340,10 @@ class Worker:
                 del self._orphans[job]
             elif now_s - since_s > _ORPHAN_S:
                 self._quit("was stopped, since the broker of its grain had gone")
+        if self._kept and not is_busy:
+            self._kept.expire()
+        if self._kept.has_changed:
+            self._tell_kept()
         if self._tidy_at_s is not None and now_s > self._tidy_at_s and not is_busy:
             self._tidy_at_s = None
             self._workspaces.leave()
@@ -333,6 +354,8 @@ class Worker:
         return is_busy or bool(self._transfers.transfers)
 
     def _on_freed(self, job: LoadedJob) -> None:
+        self._reports.forget(job)
+        self._kept.release(job)
         if warning := self._workspaces.free(job):
             self._output.tell_host(warning)
         self._tidy_at_s = clock() + _TIDY_AFTER_S
@@ -348,6 +371,9 @@ class Worker:
 
     def on_welcome(self, welcome: m.Welcome) -> None:
         self._backend.name = welcome.name
+        self._takes_experiments = features.EXPERIMENTS in welcome.features
+        if self._kept:
+            self._tell_kept()
         self._write_status(launch.JOINED)
 
     def on_lost(self) -> None:
@@ -380,6 +406,9 @@ class Worker:
         elif isinstance(message, m.ClientLeft):
             self._forget(message.client)
             self._tidy_at_s = clock() + _TIDY_AFTER_S
+        elif isinstance(message, m.Evict):
+            self._kept.drop_idle()
+            self._tell_kept()
         elif isinstance(message, m.Dismiss):
             self._dismiss()
 

@@ -7,7 +7,7 @@ import filecmp
 import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
@@ -27,6 +27,7 @@ class Namespace:
         self.versions: dict[str, str] = {}  # by top-level name, the digests that its jobs expect
         self.folders: dict[str, FolderLock] = {}  # the modules that have been fetched
         self._names: set[str] = set()
+        self._mentions: dict[str, set[str]] = {}  # by top-level name, the words in its code that may name a module
         self._set_aside: dict[str, ModuleType] = {}
 
     def admits(self, environment: JobEnvironment) -> bool:
@@ -37,6 +38,16 @@ class Namespace:
     def add(self, name: str, folder: FolderLock) -> None:
         self.folders[name] = folder
         sys.path.append(folder.path)  # for the processes that a grain spawns
+
+    def reached_from(self, names: Iterable[str]) -> dict[str, str]:
+        """The digests of these top-level modules, and of those that they mention in turn, of all that are fetched."""
+        found: dict[str, str] = {}
+        todo = list(names)
+        while todo:
+            if (name := todo.pop()) in self.folders and name not in found:
+                found[name] = self.versions[name]
+                todo += self._mentions.get(name, set()) & self.folders.keys()
+        return found
 
     def install(self) -> None:
         sys.path += [folder.path for folder in self.folders.values()]
@@ -55,11 +66,11 @@ class Namespace:
         return False
 
     def spec_for(self, name: str) -> ModuleSpec | None:
-        folder = self.folders[name.partition(".")[0]].path
+        folder = self.folders[top := name.partition(".")[0]].path
         base = os.path.join(folder, *name.split("."))
         package, module = os.path.join(base, "__init__.py"), f"{base}.py"
         if (path := next(filter(os.path.isfile, (package, module)), None)) is not None:
-            spec = _source_spec(name, folder, path, self._importing)
+            spec = _source_spec(name, folder, path, self._importing, self._mentions.setdefault(top, set()))
         elif os.path.isdir(base):
             spec = ModuleSpec(name, None, is_package=True)
         else:
@@ -70,12 +81,12 @@ class Namespace:
         return spec
 
 
-def _source_spec(name: str, folder: str, path: str, importing: Importing) -> ModuleSpec:
+def _source_spec(name: str, folder: str, path: str, importing: Importing, mentions: set[str]) -> ModuleSpec:
     with open(os.path.join(folder, archives.ORIGIN), "rb") as file:
         original = os.fsdecode(file.read()) + path.removeprefix(folder)
     # If this host has the client's own file, `__file__` names that one, since the files around it are there too.
     is_here = os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
-    spec = ModuleSpec(name, _Loader(name, path, original, importing), origin=original if is_here else path)
+    spec = ModuleSpec(name, _Loader(name, path, original, importing, mentions), origin=original if is_here else path)
     spec.has_location = True
     return spec
 
@@ -83,16 +94,23 @@ def _source_spec(name: str, folder: str, path: str, importing: Importing) -> Mod
 class _Loader(SourceFileLoader):
     """Compiles under the client's path, so that tracebacks show the source there."""
 
-    def __init__(self, name: str, path: str, original: str, importing: Importing) -> None:
+    def __init__(self, name: str, path: str, original: str, importing: Importing, mentions: set[str]) -> None:
         super().__init__(name, path)
-        self._original, self._importing = original, importing
+        self._original, self._importing, self._mentions = original, importing, mentions
 
     def exec_module(self, module: ModuleType) -> None:
         with self._importing():
             super().exec_module(module)
 
     def get_code(self, fullname: str) -> CodeType:
-        return compile(self.get_data(self.path), self._original, "exec", dont_inherit=True)
+        code = compile(self.get_data(self.path), self._original, "exec", dont_inherit=True)
+        todo = [code]
+        while todo:
+            body = todo.pop()
+            words = [*body.co_names, *(each for each in body.co_consts if type(each) is str and len(each) < 100)]
+            self._mentions.update(word.partition(".")[0] for word in words)
+            todo += [each for each in body.co_consts if type(each) is CodeType]
+        return code
 
 
 class Finder:

@@ -69,7 +69,7 @@ def isolate_results(slice: Slice, backend: Backend, is_idle: bool) -> bool:
     if size is None or (is_idle and not size) or size > backend.memory // _SPARE_MEMORY_PART:
         return False
     # The last call may have returned a buffer that the next call fills again, as a CUDA graph does.
-    count = job.spec.group or 1
+    count = len(slice.results) if job.tuner else job.group
     try:
         slice.results[-count:] = _copy(slice.results[-count:], backend, {})
     except (MemoryError, RuntimeError):

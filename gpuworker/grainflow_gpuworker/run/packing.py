@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from grainflow_gpuworker.backends.base import Backend, Fault
+from grainflow_gpuworker.memory import host
 from grainflow_gpuworker.run import forks
 from grainflow_gpuworker.run.interruptions import ClientStalled, HostTrouble
 from grainflow_gpuworker.run.jobs import Failure, Rejected, Slice
 from grainflow_gpuworker.run.stages import pack_snapshot
 from grainflow_gpuworker.run.workspaces import Workspaces
-from grainflow_protocol import failures, payloads
-from grainflow_protocol.errors import LimitExceeded, PickleError
+from grainflow_protocol import current, failures, payloads
+from grainflow_protocol.errors import LimitExceeded, PickleError, Stopped
 from grainflow_protocol.files import keyed_results
 from grainflow_protocol.wire.link import Buffer
 from grainflow_protocol.wire.messages import Cause, plain_text
@@ -80,10 +81,7 @@ class ResultPacker:
                 cause=Cause.JOB, is_loading=True
             )
         fault = self._backend.diagnose(error)
-        if fault is Fault.OUT_OF_MEMORY and self._workspaces is not None:
-            self._workspaces.make_room()
-            if self._backend.swapper is not None:
-                self._backend.swapper.evict_all()
+        has_made_room = (fault is Fault.OUT_OF_MEMORY or host.is_shortage(error)) and self.make_room()
         if isinstance(error, ModuleNotFoundError) and error.name:
             package = error.name.partition(".")[0]
             failures.add_note(
@@ -96,10 +94,26 @@ class ResultPacker:
             failures.add_note(error, note)
         if _is_refused_write(error):
             failures.add_note(error, _SHARED)
-        cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY else Cause.RAISED
+        cause = Cause.OUT_OF_MEMORY if fault is Fault.OUT_OF_MEMORY or has_made_room else Cause.RAISED
         text = plain_text(" ".join(failures.summary(error)[:_TEXT_CHARACTERS].split()), _TEXT_CHARACTERS)
-        is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        return Failure(grain, cause, failures.pack(error, self._backend), text, is_disk_full=is_disk_full)
+        return Failure(
+            grain,
+            cause,
+            failures.pack(error, self._backend),
+            text,
+            is_disk_full=isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT),
+            is_stopped=isinstance(error, Stopped),
+            has_made_room=has_made_room,
+        )
+
+    def make_room(self) -> bool:
+        """Free what can be had again. Returns whether a kept value has given way, in which case there may be more."""
+        if self._workspaces is None:
+            return False
+        self._workspaces.make_room()
+        if self._backend.swapper is not None:
+            self._backend.swapper.evict_all()
+        return bool(current.kept_values and current.kept_values.make_room())
 
 
 def _is_refused_write(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from grainflow_gpuworker.backends.base import Backend
+from grainflow_gpuworker.gang import torch_group
 from grainflow_gpuworker.gang.endpoint import Endpoint
 from grainflow_gpuworker.host.launch import Launch
 from grainflow_gpuworker.host.progress import DEADLINE_NS
@@ -60,15 +61,23 @@ class Rank:
             if thread.name == _CLOSER:
                 thread.join()  # the previous gang may still hold the port
         listen, advertise = slot.gang_listen, slot.gang_advertise
-        endpoint = Endpoint(settings.address, settings.keys, self._relay, listen, advertise, self._silence_s)
+        # That of a failed gang is ended only now, or the other ranks' errors might have been reported before the cause.
+        torch_group.destroy()
+        with torch_group.reserve_port() as holder:
+            place = listen, advertise, self._silence_s, holder.getsockname()[1]
+            return self._run(Endpoint(settings.address, settings.keys, self._relay, *place), rank, args)
+
+    def _run(self, endpoint: Endpoint, rank: int, args: tuple[Any, ...]) -> Any:
         try:
             roster = self._await_roster(endpoint)
             self._set_deadline(_CONNECT_S)
             comm = endpoint.connect(rank, roster.cards, roster.weights, self._backend, self._gang.route)
             self._set_deadline(0.0)
-            result = self._function(comm, *args)
+            with torch_group.variables_for(rank, endpoint.cards, self._settings.address):
+                result = self._function(comm, *args)
             forks.stop_child()
             endpoint.finish()
+            torch_group.destroy()
             return result
         finally:
             if not forks.is_child:

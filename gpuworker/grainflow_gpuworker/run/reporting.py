@@ -15,7 +15,7 @@ from grainflow_protocol import failures, values
 from grainflow_protocol.errors import PickleError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import NO_PAYLOAD, Payload, payload_bytes
-from grainflow_protocol.wire.messages import Cause, Folded, Loading, Message, Raised, Report, State
+from grainflow_protocol.wire.messages import Cause, Folded, Loading, Message, Raised, Report, State, Withdraw
 
 _LONG_S = 2 * SLICE_S
 _REPORT_S = 0.2  # longer than a batch is meant to take, so that most have one report
@@ -59,8 +59,8 @@ class Reporter:
             # An overlapped slice spent part of its wall time waiting for the slice before it.
             took_s = slice.busy_s if slice.may_overlap else now_s - slice.began_s
             job.pace_s = max((took_s - slice.init_s - slice.compile_s) / done, 1e-8)
-        if slice.block is not None:
-            self._release_block(slice, slice.block)
+        for block in slice.blocks:
+            self._release_block(slice, block)
         if slice.failures:
             self._report_failures(slice, now_s)
         if not batch.is_wanted or batch.has_overrun or self._has_overrun(batch, 0.0):
@@ -138,8 +138,8 @@ class Reporter:
             must_give_back |= failure.is_loading or failure.cause is Cause.INTERRUPTED
             if failure.is_loading:  # the grain itself is not at fault, and runs again elsewhere
                 final += failure, Failure(index, Cause.INTERRUPTED, [], "")
-            elif failure.cause is not Cause.OUT_OF_MEMORY or not self._make_room(job, index, serial):
-                job.failures_in_row += failure.cause is not Cause.INTERRUPTED
+            elif failure.cause is not Cause.OUT_OF_MEMORY or not self._make_room(job, failure, serial):
+                job.failures_in_row += failure.cause is not Cause.INTERRUPTED and not failure.is_stopped
                 final.append(failure)
             elif job.spec.state is not State.CARRIED or index in job.unbuilt:
                 batch.todo.add(index, index + 1)  # first, since `report` retires a batch with nothing to do
@@ -154,22 +154,38 @@ class Reporter:
     def _send_failure(self, job: LoadedJob, batch: ActiveBatch | None, failure: Failure) -> None:
         number, serial = (0, 0) if batch is None else (batch.id, batch.round.serial)
         raised = Raised(job.handle, number, serial, failure.grain, failure.cause, failure.text, failure.is_loading)
-        raised.is_disk_full = failure.is_disk_full
+        raised.is_disk_full, raised.is_stopped = failure.is_disk_full, failure.is_stopped
         self._send(raised, failure.parts)
 
-    def _make_room(self, job: LoadedJob, index: int, serial: int) -> bool:
+    def _make_room(self, job: LoadedJob, failure: Failure, serial: int) -> bool:
         """Free memory and reduce the job's lanes. Returns whether the grain is worth trying here again."""
         self._backend.free_caches()
         job.was_short_of_memory = True
         if job.spec.gang is not None:
             return False  # a rank cannot run again, since the others have already had its messages
+        if failure.has_made_room:
+            return True
         if job.lanes > 1:
             job.lanes //= 2
-        elif job.short_on_one_lane.pop(index, None) == serial:
+        elif job.short_on_one_lane.pop(failure.grain, None) == serial:
             return False
         else:
-            job.short_on_one_lane[index] = serial
+            job.short_on_one_lane[failure.grain] = serial
         return True
+
+    def withdraw(self, job: LoadedJob, request: Withdraw, now_s: float) -> None:
+        """Give a grain up if it has not started, and say which."""
+        index = request.index
+        for slice in self._fair_share.running:
+            if slice.batch.job is job and slice.start <= index < slice.stop:
+                slice.batch.todo.add(*slice.cut_short())
+        for batch in job.batches:
+            if batch.id == request.batch and index in batch.todo:
+                batch.todo.remove(index, index + 1)
+                self._send_failure(job, batch, Failure(index, Cause.WITHDRAWN, [], "", is_stopped=True))
+                self.report_if_due(batch, now_s)
+                return
+        self._send(request, NO_PAYLOAD)
 
     def say_still_loading(self, job: LoadedJob) -> None:
         job.is_awaited = True
@@ -280,6 +296,8 @@ class Reporter:
         report.age_s, report.stuck = now_s - batch.arrived_s, stuck
         report.value_bytes, report.state_bytes = node_bytes, batch.state_bytes
         report.trace = batch.trace
+        if (tuner := batch.job.tuner) is not None:
+            report.best_group, report.next_group = tuner.best, max(tuner.best, tuner.size)
         self._send(report, batch.parts)
         batch.reported_s = self._reported_s = now_s
         batch.clear_report()

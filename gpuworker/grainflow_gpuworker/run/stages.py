@@ -13,7 +13,7 @@ from grainflow_protocol import failures, payloads, tensors, values
 from grainflow_protocol.current import INIT_ROUND
 from grainflow_protocol.errors import WorkerLost
 from grainflow_protocol.grain import Buffer as Swappable
-from grainflow_protocol.grain import Device, Grain
+from grainflow_protocol.grain import Device, Grain, run_stages
 from grainflow_protocol.reducers import released
 from grainflow_protocol.wire.link import Buffer, Payload
 
@@ -96,18 +96,9 @@ class Stager:
     def _step(self, grain: Grain, number: int, arguments: Arguments) -> Any:
         # Keep its device arrays alive during the step. If it dropped one, the lane that allocated it could reuse it.
         held = _find(_state_of(grain), _is_on_device) if self._device.kind != "cpu" else None
-        grain.round = self._slice.round = number
+        self._slice.round = number
         try:
-            # Stages are called through the class, since `self.input` and `self.result` are natural names for state.
-            kind = type(grain)
-            kind.input(grain, *arguments[0], **arguments[1])
-            if kind.compute(grain) is not None and kind.result is Grain.result:
-                raise TypeError(
-                    f"what {kind.__name__}.compute returns is not used: keep it on self, and return it from result()"
-                )
-            kind.output(grain)
-            self._device.synchronize()
-            return kind.result(grain)
+            return run_stages(grain, number, *arguments, self._device)
         finally:
             if held:
                 self._device.synchronize()  # a stage may have failed, or `result` may have enqueued more work

@@ -176,3 +176,11 @@ def changed() -> dict[str, Any]:
     """By name, the settings that do not have their default on this thread."""
     modules = sys.modules
     return {each.name: value for each in ALL if each.module in modules and (value := each.read()) != each.default}
+
+
+# For telling whether a stored value still holds. The command line has rules of its own, and every import may add a
+# warning filter.
+UNCOUNTED = {ARGV.name, WARNING_FILTERS.name, "logging.disable"}
+# These decide whether a grain fails, or what it prints, and are often changed between two runs for that reason.
+MINOR = {"sys.setrecursionlimit", "sys.set_int_max_str_digits", "_csv.field_size_limit", "socket.setdefaulttimeout"}
+MINOR |= {"torch.set_anomaly_enabled", "numpy.seterr", "numpy.seterrcall", "numpy.set_printoptions"}

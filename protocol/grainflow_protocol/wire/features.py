@@ -12,6 +12,7 @@ FILES = "files"  # a `Want` with a payload, and the notes of a block
 RUNS = "runs"  # `AskHost` and `Status.hosts`
 ENVIRONMENTS = "environments"  # `Provide`, `Provided`, `Release` and `JobSpec.isolate`
 DIRECT = "direct"  # `JobSpec.id`, references, and the messages about direct links
+EXPERIMENTS = "experiments"  # `Progress`, `StopGrain`, `Withdraw`, `Kept` and `Evict`
 
 _WITHOUT = {
     HEALTH: "a worker that is broken, or slow to load a job, can fail or delay it",
@@ -22,6 +23,7 @@ _WITHOUT = {
     RUNS: "it takes no detached runs",
     ENVIRONMENTS: "env= and isolate= do not work with it",
     DIRECT: "large items, results and files pass through the broker",
+    EXPERIMENTS: "gf.keep, gf.report and vectorize='auto' do not work with it",
 }
 ALL = tuple(_WITHOUT)
 FIRST_VERSION = "0.1.0"  # it sends neither its version nor any features

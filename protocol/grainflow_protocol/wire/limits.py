@@ -73,6 +73,18 @@ OUTPUT_LINES_PER_S = 50
 OUTPUT_LINE_CHARACTERS = 4000
 LOG_RECORD_BYTES = 65536  # what a log record holds besides its text
 
+# What grains give to `gf.report`, for each job on each worker. Each KiB of a large report counts as one more.
+REPORTS_AT_ONCE = 10_000
+REPORTS_PER_S = 2000
+REPORT_BYTES = 1 * MIB
+UNREAD_REPORT_BYTES = 32 * MIB  # of one job, on their way to `on_report`
+CANCEL_GRACE_S = 1.0
+REPORTING_CANCEL_GRACE_S = 10.0  # for a job whose grains report, and so can be asked to stop
+
+# Models
+KEPT_LISTED = 64  # of one worker's kept values, in `status`
+TUNED_GROUP_BYTES = 64 * MIB  # of the items of one call, with `vectorize="auto"`
+
 # Detached runs
 RUN_SNAPSHOT_BYTES = 1 * GIB
 RUN_LOG_BYTES = 64 * MIB

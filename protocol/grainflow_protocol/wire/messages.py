@@ -238,6 +238,13 @@ class JobSpec(Struct, array_like=True, frozen=True):
     settings: bytes = b""  # what the script has set in its process, such as `sys.argv`; the broker only passes it on
     isolate: bool = False  # it gets worker processes of its own
     id: Id = 0  # the client's own for the job, if it takes direct links
+    returns_errors: bool = False
+    has_listener: bool = False  # its client wants every `gf.report`, and not only the latest
+    cancel_grace_s: Seconds | None = None
+    keeps: Annotated[
+        tuple[Name, ...], Meta(max_length=limits.KEPT_LISTED)
+    ] = ()  # the `gf.keep` functions that it names
+    tunes_group: bool = False  # each worker chooses how many grains a call gets, and `group` is 1
 
     @property
     def window_bytes(self) -> int:
@@ -357,6 +364,27 @@ class Stop(JobMessage):
     serial: Id
 
 
+class StopGrain(JobMessage):
+    """Make a running grain's next `gf.report` raise. The broker passes it on to the workers that have the grain."""
+
+    serial: Id
+    index: Index
+
+
+class Withdraw(JobMessage):
+    """Cancel a grain unless it has started. The answer is a `Raised` and a `Failed`, or else this same message."""
+
+    serial: Id
+    index: Index
+    batch: Id = 0  # the broker fills this in for the worker
+
+
+class ProgressRead(JobMessage):
+    """Credit for this many more bytes of `Progress`."""
+
+    size: Count
+
+
 # To a client
 
 
@@ -386,6 +414,7 @@ class Cause(enum.IntEnum):
     SETUP_LOST = 5  # loading or `setup` keeps killing workers, which fails the round
     INTERRUPTED = 6  # not the grain's fault, as when other lanes took the memory: it is rebuilt, and runs again
     SETUP_OUT_OF_MEMORY = 7  # like JOB
+    WITHDRAWN = 8  # before it started
 
 
 class Failed(JobMessage):
@@ -394,6 +423,7 @@ class Failed(JobMessage):
     index: Index
     cause: Cause
     text: str = ""
+    is_stopped: bool = False  # as in `Raised`
 
 
 class WaitReason(enum.IntEnum):
@@ -446,6 +476,7 @@ class WorkerTotals(Struct, array_like=True, gc=False):
     setup_s: float = 0.0
     link_s: float = 0.0  # its batches and reports were on their way
     overlappable_s: float = 0.0  # as in `Times`
+    best_group: int = 0  # the latest in its reports
 
 
 class Timeline(JobMessage):
@@ -489,6 +520,7 @@ class Batch(JobMessage):
     hold: bool = False  # a large partial reduction may wait for `Flush`
     failure_limit: Count = 0  # if not 0, give everything back once this many grains have failed in a row
     keeps_groups: bool = False  # though isolated, a vectorized function still gets whole groups
+    most_group: Count = 0  # if not 0, a larger call has ended this worker's process before
 
 
 class DropBlocks(JobMessage):
@@ -534,6 +566,38 @@ class Report(JobMessage):
     value_bytes: Count = 0  # of one node of a reduction
     state_bytes: Count = 0  # of one grain
     trace: bytes = b""  # as `trace.pack` makes them
+    best_group: Annotated[int, Meta(ge=0, le=limits.VECTORIZE)] = 0  # with `tunes_group`: the fastest so far
+    next_group: Annotated[int, Meta(ge=0, le=limits.VECTORIZE)] = 0  # and how many grains it wants at a time
+
+
+class Progress(JobMessage):
+    """What grains have given to `gf.report`, from a worker to the job's client. The broker fills the name in.
+
+    The payload, if the job has a listener, is a pickled list of each report's index and values.
+    """
+
+    serial: Id
+    worker: Name
+    latest: Name  # as text
+    is_dropped: bool = False  # the client was too far behind, so the broker has left the payload out
+
+
+class KeptValue(Struct, array_like=True, frozen=True):
+    name: Name  # of its function
+    label: Name  # that, with the arguments
+    load_s: Seconds
+    left_s: Seconds | None  # until it is dropped; None: it is in use, or has no limit
+    functions: Annotated[tuple[Name, ...], Meta(max_length=limits.KEPT_LISTED)]  # of the jobs that have used it
+
+
+class Kept(Message):
+    """What a worker holds under `gf.keep`. It is sent at each change."""
+
+    values: Annotated[list[KeptValue], Meta(max_length=limits.KEPT_LISTED)]
+
+
+class Evict(Message):
+    """To a worker: another process is short of memory on its device, so it drops its kept values."""
 
 
 class Loading(JobMessage):
@@ -560,6 +624,7 @@ class Raised(JobMessage):
     text: str = ""  # the exception's type and message
     is_loading: bool = False  # this worker cannot run the job, and gives its batches back. Others may be able to.
     is_disk_full: bool = False  # another worker may have room
+    is_stopped: bool = False  # it raised `gf.Stopped`, which is nobody's fault and is not tried again
 
 
 class Exported(JobMessage):

@@ -61,6 +61,8 @@ def batch_stop(
     """Where the next batch ends, given that the grains of `span` are the worker's to take."""
     job, lanes, (start, stop) = assignment.job, assignment.lanes, span
     count = _COLLECTED_AT_ONCE if round.spec.collect else _count_by_time(assignment, forecast, start, stop, now_s)
+    if job.spec.tunes_group and assignment.pace.seconds:
+        count = _in_whole_calls(assignment, forecast, count, now_s)
     if job.homes.init_s and job.homes.of(start) is not assignment:
         count = int(min(count, _LONGEST_S / job.homes.init_s))
     idle_lanes = lanes - assignment.share.sent_grains() if lanes > 1 else 1
@@ -105,6 +107,21 @@ def expected_s(assignment: Assignment, batch: SentBatch[Round]) -> float:
     if assignment.pace.seconds or batch.remaining.count <= assignment.lanes:
         return min(batch.work * assignment.pace.seconds, 1e9)
     return 2 * sweep_s(len(assignment.job.assignments))
+
+
+def tuned_group(assignment: Assignment) -> int:
+    """How many grains the worker should get for one call, where it tunes that."""
+    return max(min(assignment.pace.group, int(limits.TUNED_GROUP_BYTES / (assignment.job.blobs.item_bytes + 1))), 1)
+
+
+def _in_whole_calls(assignment: Assignment, forecast: Forecast, count: int, now_s: float) -> int:
+    """Only the last call is smaller, so that it ends with the other workers' calls."""
+    size = tuned_group(assignment) * assignment.lanes
+    if count >= size:
+        return count - count % size
+    free_s, pace = forecast.timing(assignment, now_s)
+    end_s = forecast.supplied_end_s if assignment.job.spec.in_order and assignment.job.total else forecast.end_s
+    return min(size, max(count, math.ceil((end_s - free_s) / pace)))
 
 
 def _grain_bytes(job: Job, round: Round) -> float:

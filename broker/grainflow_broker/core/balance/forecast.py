@@ -88,7 +88,7 @@ class Forecast:
         pace = (assignment.pace_s or self.usual_pace) * (slowdown := assignment.share.slowdown())
         if not assignment.share.sent:
             earliest_s = now_s + assignment.timing.latency_s + assignment.worker.silent_s(now_s)
-            return earliest_s + assignment.admission.delay_s, pace
+            return earliest_s + assignment.admission.delay_s + assignment.cold_s, pace
         work = assignment.share.sent_work()
         due_s = assignment.timing.anchor_s + work * pace
         if now_s <= due_s:

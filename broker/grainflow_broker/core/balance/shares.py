@@ -25,7 +25,7 @@ def plan(job: Job, grains: list[Span], now_s: float, *, rebalance: bool = True) 
         best = min(
             assignments,
             key=lambda assignment: (
-                assignment.worker.silent_s(now_s) + _planning_pace(assignment, usual, usual < _TRIVIAL_S),
+                _free_in_s(assignment, now_s) + _planning_pace(assignment, usual, usual < _TRIVIAL_S),
                 assignment.worker.load.batches + assignment.worker.programs.preparing,
                 not assignment.readiness.is_ready,
             ),
@@ -72,6 +72,10 @@ def fractions(job: Job, shares: Plan) -> dict[str, float]:
     return {name: count / (job.total or 1) for name, count in counts.items()}
 
 
+def _free_in_s(assignment: Assignment, now_s: float) -> float:
+    return assignment.worker.silent_s(now_s) + assignment.cold_s
+
+
 def _planning_pace(assignment: Assignment, usual: float, is_trivial: bool) -> float:
     seconds = assignment.pace_s
     if not seconds or (is_trivial and seconds < _TRIVIAL_S / 4):
@@ -83,7 +87,7 @@ def _split(job: Job, homeless: list[Span], shares: Plan, paces: dict[Assignment,
     """Cut the grains that nobody has into consecutive runs, so that all would finish together."""
     assignments = list(shares)
     free = [
-        assignment.worker.silent_s(now_s) + job.costs.total(shares[assignment]) * paces[assignment]
+        _free_in_s(assignment, now_s) + job.costs.total(shares[assignment]) * paces[assignment]
         for assignment in assignments
     ]
     count = sum(stop - start for start, stop in homeless)
@@ -139,7 +143,7 @@ def _rebalance(job: Job, shares: Plan, paces: dict[Assignment, float]) -> None:
     takers = [
         (finish[assignment] + paces[assignment], at, assignment)
         for at, assignment in enumerate(shares)
-        if finish[assignment] <= end_s
+        if finish[assignment] <= end_s and not assignment.cold_s
     ]
     heapq.heapify(takers)
     for giver in givers:

@@ -27,7 +27,7 @@ def add_to_plan(job: Job, shares: Plan) -> None:
     round_s = max(work_of(assignment) * (assignment.pace_s or usual) for assignment in working)
     for assignment in idle:
         pace = assignment.pace
-        if assignment.pace_s < _SLOW * usual or not pace.is_due_for_trial(pace.skipped):
+        if assignment.pace_s < _SLOW * usual or assignment.cold_s or not pace.is_due_for_trial(pace.skipped):
             continue
         share = shares[max(working, key=work_of)]
         if not share:

@@ -260,12 +260,22 @@ class Dispatcher:
             if start in failures.doubted and blame.would_cloud_batch(assignment, round, start, now_s):
                 return False
             stop = failures.batch_stop(start, stop)
+        if job.spec.tunes_group and self._awaits_items(assignment, start, stop):
+            return False
         stop = self._inputs.prepare(assignment, round, start, stop)
         if stop < end and job.has_blocks:
             _read_ahead(assignment, forecast, stop, end)
         if stop > start:
             self._send(assignment, start, stop, allowance, now_s)
         return stop > start
+
+    def _awaits_items(self, assignment: Assignment, start: int, stop: int) -> bool:
+        """Whether a batch should wait for the rest of a call's items. An iterator's may never come, or not fit."""
+        job, inputs = assignment.job, self._inputs
+        count = min(batches.tuned_group(assignment), stop - start)
+        if job.total is None or count == 1 or inputs.cached_bytes > inputs.cache_bytes // 2:
+            return False
+        return pull_items(assignment, start, start + count, count, count)
 
     def _next_of_share(self, assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
         """The front of the worker's queue, which is refilled from the pool or from a slower worker."""
@@ -367,6 +377,7 @@ def _tell_worker(assignment: Assignment, number: int, batch: SentBatch[Round], r
             hold=spec.reduces and job.results.may_hold and not spec.in_order and not spec.speculate,
             failure_limit=_failure_limit(assignment, round),
             keeps_groups=bool(spec.group) and start not in round.failures.split,
+            most_group=job.most_groups.get(assignment.worker.name, 0),
         )
     )
 
@@ -409,7 +420,7 @@ def _front(assignment: Assignment) -> Span | None:
 
 def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:
     is_on_trial = assignment.timing.is_on_trial or assignment.health.is_suspect
-    return assignment.worker.silent_s(now_s) > 0, not is_on_trial, assignment.pace_s
+    return assignment.worker.silent_s(now_s) > 0, not is_on_trial, assignment.cold_s + assignment.pace_s
 
 
 def _next_in_order(assignment: Assignment, round: Round, forecast: Forecast, now_s: float) -> Span | None:
@@ -434,4 +445,5 @@ def _read_ahead(assignment: Assignment, forecast: Forecast, start: int, stop: in
     # A share will be needed whole, but its first grains should not wait for much of it.
     ahead_s = _READ_SHARE_AHEAD_S if pace.is_measured and not in_order else _READ_AHEAD_S
     ahead = int(speed * (ahead_s + 2 * assignment.timing.latency_s))
-    pull_items(assignment, start, stop, ahead, 2 * (forecast.lanes if in_order else assignment.lanes))
+    lanes = forecast.lanes if in_order else assignment.lanes
+    pull_items(assignment, start, stop, ahead, 2 * lanes * batches.tuned_group(assignment))

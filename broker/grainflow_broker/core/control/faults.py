@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from grainflow_broker.core.control import migration, notices
+from grainflow_broker.core.control import migration, notices, warmth
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.lifecycle import JobLifecycle
@@ -22,7 +22,7 @@ class Faults:
     def __init__(
         self, cluster: Cluster, lifecycle: JobLifecycle, dispatcher: Dispatcher, assigner: Assigner, loader: Loader
     ) -> None:
-        self._health = cluster.health
+        self._cluster = cluster
         self._lifecycle = lifecycle
         self._dispatcher = dispatcher
         self._assigner = assigner
@@ -40,6 +40,9 @@ class Faults:
 
     def raised(self, assignment: Assignment, raised: Raised, payload: Payload, now_s: float) -> None:
         job, name = assignment.job, assignment.worker.name
+        is_short = raised.cause in (Cause.OUT_OF_MEMORY, Cause.SETUP_OUT_OF_MEMORY)
+        if is_short and warmth.free_device(self._cluster, assignment.worker):
+            raised.cause = Cause.INTERRUPTED
         if raised.is_loading or raised.cause is Cause.SETUP_OUT_OF_MEMORY:
             self._loader.raised(assignment, raised, payload, now_s)
         elif raised.cause is not Cause.JOB:
@@ -63,7 +66,7 @@ class Faults:
         if job.spec.rounds:
             migration.note_ran(assignment, round, index, index + 1)
         is_retried = raised.cause is Cause.INTERRUPTED or (
-            round is job.round and self._judge_exception(assignment, round, raised, now_s)
+            round is job.round and not raised.is_stopped and self._judge_exception(assignment, round, raised, now_s)
         )
         if is_retried and job.is_staged:  # the grain may have stopped half way through a step
             migration.drop_state(job, (index, index + 1))
@@ -74,7 +77,8 @@ class Faults:
             job.grains.requeue(assignment.share, index, keep=keep)
             self._dispatcher.note_requeued(job)
         else:
-            failed = Failed(job.id, round.spec.serial, worker.name, index, Cause.RAISED)
+            cause = Cause.WITHDRAWN if raised.cause is Cause.WITHDRAWN else Cause.RAISED
+            failed = Failed(job.id, round.spec.serial, worker.name, index, cause, is_stopped=raised.is_stopped)
             self._fail_grain(assignment, round, failed, payload, now_s)
 
     def _judge_exception(self, assignment: Assignment, round: Round, raised: Raised, now_s: float) -> bool:
@@ -99,7 +103,7 @@ class Faults:
         before = health.is_suspect, health.is_set_aside
         health.failed(error, assignment.others_health(), now_s)
         if health.is_set_aside:
-            self._health.note_set_aside(assignment.worker.name, health)
+            self._cluster.health.note_set_aside(assignment.worker.name, health)
         if before != (health.is_suspect, health.is_set_aside):
             self._assigner.recheck(assignment.job, now_s)
             notices.warn_about_workers(assignment.job, round, now_s)
@@ -107,7 +111,8 @@ class Faults:
     def _fail_grain(self, assignment: Assignment, round: Round, failed: Failed, payload: Payload, now_s: float) -> None:
         job = assignment.job
         is_news = job.grains.fail(assignment.share, failed.index)  # a speculative copy may have delivered it
-        round.failures.give_up(failed.index, was_reported=is_news)
+        # A grain that was stopped is no error, unless that has left its state half way through a step.
+        round.failures.give_up(failed.index, was_reported=is_news and (job.is_staged or not failed.is_stopped))
         if is_news:
             job.results.charge(payload_bytes(payload), 1)
             job.client.send(failed, payload)
@@ -146,6 +151,8 @@ class Faults:
         cause = Cause.TIMEOUT if died.timed_out else Cause.LOST
         if job.spec.group and suspect.stop > index + 1:
             round.failures.group_lost(index, cause)
+            if job.spec.tunes_group and not died.timed_out:  # most likely, the host ran out of memory
+                job.limit_group(worker.name, (suspect.stop - index) // 2)
         if len(died.suspects) > 1 or suspect.stop > index + 1:
             return  # only a grain that was running alone can be found guilty
         is_free = _is_known_to_fail(assignment, round, index)

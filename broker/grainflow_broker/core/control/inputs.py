@@ -107,7 +107,8 @@ class InputCache:
             needed = {block[0] for block in theirs.blocks.touching(start, stop)}
             _drop_blocks(assignment, [first for first in theirs.passing if first not in needed])
         reach, sent_bytes = start, 0
-        while reach < stop and sent_bytes < _BATCH_ITEM_BYTES:
+        most_bytes = limits.TUNED_GROUP_BYTES if job.spec.tunes_group else _BATCH_ITEM_BYTES
+        while reach < stop and sent_bytes < most_bytes:
             if (held := theirs.blocks.find(reach)) is not None:
                 reach = held[1]
                 continue
@@ -139,11 +140,11 @@ def note_unfetched(assignment: Assignment, block: Unfetched) -> None:
     _drop_blocks(assignment, [start for start, _, _ in assignment.blobs.blocks.touching(block.start, block.stop)])
 
 
-def pull_items(assignment: Assignment, start: int, stop: int, ahead: int, least: int) -> None:
-    """Ask the client for the first items that are missing among the next `ahead`, unless that has been asked."""
+def pull_items(assignment: Assignment, start: int, stop: int, ahead: int, least: int) -> bool:
+    """Ask the client for the first items that are missing among the next `ahead`. Returns whether any are."""
     job, cached = assignment.job, assignment.job.blobs
     if not job.has_blocks or (job.is_staged and not _will_be_built(assignment, start)):
-        return
+        return False
     ahead = max(least, min(ahead, int(limits.PULL_BYTES / (cached.item_bytes + limits.STREAM_GRAIN_BYTES))))
     horizon = min(stop, start + ahead)
     while start < horizon and (block := cached.blocks.find(start) or assignment.blobs.blocks.find(start)) is not None:
@@ -151,6 +152,7 @@ def pull_items(assignment: Assignment, start: int, stop: int, ahead: int, least:
     if start < horizon and not cached.is_item_requested(start):
         by_reference = _can_fetch(assignment) and start not in cached.relayed
         _pull(job, BlobKind.ITEMS, start, min(stop, start + ahead), by_reference)
+    return start < horizon
 
 
 def _will_be_built(assignment: Assignment, index: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from grainflow_broker.core.balance import learning, shares
-from grainflow_broker.core.control import migration, notices, records
+from grainflow_broker.core.control import migration, notices, records, warmth
 from grainflow_broker.core.control.assets import AssetCache
 from grainflow_broker.core.control.assigning import Assigner
 from grainflow_broker.core.control.dispatch import Dispatcher
@@ -123,6 +123,7 @@ class JobLifecycle:
         if self._placement.is_active:
             self._assigner.place(now_s)
         self._assigner.say_why_waiting(job, has_workers=any(each.takes_work for each in job.assignments.values()))
+        warmth.price_cold_workers(self._cluster, job)
         self._dispatcher.share_out(job, now_s)
 
     def set_total(self, job: Job, total: int, now_s: float) -> None:
@@ -162,6 +163,7 @@ class JobLifecycle:
             notices.warn_about_workers(job, round, now_s, is_ending=True)
         if not round.spec.collect and job.gang is None:  # ranks wait for one another, which hides their speeds
             job.count_round()
+            warmth.note_round(job, round, now_s)
             # Paces follow each report. Beyond that, one more round that was as brief as expected teaches nothing.
             was_brief = self._dispatcher.is_brief(job) and now_s - round.started_s < learning.WORTH_LEARNING_S
             if not was_brief or job.rounds_run == 1:

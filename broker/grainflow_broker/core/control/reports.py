@@ -46,6 +46,8 @@ class Reports:
                 migration.note_ran(assignment, round, *span)
         began_s = assignment.readiness.asked_s if assignment.readiness.asked_s >= round.started_s else batch.sent_s
         round.totals.add_report(worker.name, began_s, batch.sent_s, report, grains, seconds, now_s)
+        if report.next_group:
+            assignment.pace.note_group(report.next_group)
         if report.value_bytes:
             job.results.note_value(report.value_bytes)
         if job.is_staged:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from grainflow_broker.core.state.model import Assignment, Cluster, Worker
 from grainflow_protocol.wire.messages import Close, Kill, Stop
 
-_CANCEL_GRACE_S = 1.0
+_KILL_AGAIN_S = 1.0
 _RANK_GRACE_S = 3.0  # more, on a worker that holds another job's state
 _STATE_GRACE_S = 4.0  # the same for any other grain
 # For a worker that is still loading a job which the others have finished. It may be filling its caches, so each time
@@ -22,18 +22,18 @@ class Stopper:
 
     def stop_round(self, assignment: Assignment, serial: int, now_s: float) -> None:
         """Call off what a worker still has of a round. A staged grain gets time to end its step."""
-        share = assignment.share
+        job, share = assignment.job, assignment.share
         if share.sent or share.held.count:
-            assignment.worker.send(Stop(assignment.job.handle, serial))
+            assignment.worker.send(Stop(job.handle, serial))
         if share.sent:
             step_s = share.sent_work() / share.sent_grains() * assignment.pace.seconds * assignment.lanes
-            self._watch(assignment, now_s + _CANCEL_GRACE_S + (2 * step_s if assignment.job.is_staged else 0.0))
+            self._watch(assignment, now_s + job.cancel_grace_s + (2 * step_s if job.is_staged else 0.0))
 
     def close_job(self, assignment: Assignment, now_s: float) -> None:
         job, worker = assignment.job, assignment.worker
         if assignment.is_using_worker:
             was_too_slow = not assignment.share.sent and job.past and job.past[-1].state == "done"
-            self._watch(assignment, now_s + (self._loading_grace_s(worker) if was_too_slow else _CANCEL_GRACE_S))
+            self._watch(assignment, now_s + (self._loading_grace_s(worker) if was_too_slow else job.cancel_grace_s))
             worker.send(Close(job.handle))
         elif assignment.is_loaded:
             # There is no hurry, and a message of its own would compete with the results for a core.
@@ -58,7 +58,7 @@ class Stopper:
             for handle, until_s in worker.cancelled.items():
                 if supervisor is not None and now_s >= until_s and _is_worth_a_restart(worker, handle, now_s - until_s):
                     supervisor.send(Kill(worker.hello.id, handle))
-                    worker.note_cancelled(handle, now_s + _CANCEL_GRACE_S)
+                    worker.note_cancelled(handle, now_s + _KILL_AGAIN_S)
             if not worker.cancelled or not worker.connection.is_open:
                 del self.watched[worker]
         if now_s >= self._check_loading_at_s:

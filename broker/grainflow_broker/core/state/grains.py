@@ -171,6 +171,11 @@ class GrainTable(Generic[Round]):
             share.queue.append((start, first))
         self.pool.add(first, stop)
 
+    def withdraw(self, index: int) -> None:
+        """Give up on a grain in the pool."""
+        for spans in (self.undelivered, self.unsent, self.pool):
+            spans.remove(index, index + 1)
+
     def drop_delivered(self, share: Share[Round]) -> None:
         """Clear the front of the queue of grains that a speculative copy has delivered."""
         queue = share.queue

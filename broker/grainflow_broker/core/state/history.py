@@ -61,6 +61,7 @@ class RoundTotals:
         totals.transfer_s += times.transfer_s
         totals.setup_s += times.setup_s + times.init_s
         totals.overlappable_s += times.overlappable_s
+        totals.best_group = report.best_group
         totals.link_s += now_s - sent_s - report.age_s
 
     def add_failure(self, worker: str, sent_s: float, busy_s: float, now_s: float) -> None:

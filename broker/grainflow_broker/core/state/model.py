@@ -15,6 +15,7 @@ from grainflow_broker.core.state.grains import GrainTable, Load
 from grainflow_broker.core.state.health import Health, Record, Records
 from grainflow_broker.core.state.history import History, PastRound, RoundTotals
 from grainflow_broker.core.state.homes import Homes
+from grainflow_broker.core.state.kept import KeptValues
 from grainflow_broker.core.state.paces import Pace, PaceMemory
 from grainflow_broker.core.state.readiness import Preparation, Programs, Readiness, Stage
 from grainflow_broker.core.state.results import ResultWindow
@@ -90,6 +91,7 @@ class Worker(Peer):
         self.load = Load()
         self.timing = WorkerTiming(now_s)
         self.programs = Programs()
+        self.kept = KeptValues()
         self.can_prepare = features.HEALTH in hello.features
         self.missing_features = features.describe_missing(f"worker {name}", hello)
         self.cancelled: dict[int, float] = {}  # jobs whose grains may still be running: by handle, until when they may
@@ -139,6 +141,8 @@ class Worker(Peer):
         free = min(max(reading.memory_total - reading.memory_used, 0), self.hardware.memory)
         is_empty = not any(each.is_loaded for each in self.assignments.values()) and not self.cancelled
         is_settled = not self.timing.grains or now_s - self.timing.heard_s > _SETTLED_S
+        if self.kept.values:  # they give way to a job, and nothing tells their size from that of other programs
+            is_settled = False
         if free > self.free_bytes or (is_empty and is_settled):
             self.free_bytes = free
 
@@ -182,6 +186,8 @@ class Assignment:
         self.admission = Admission(needs_memory=bool(job.declared_bytes), is_gang=spec.gang is not None)
         self.blobs = WorkerBlobs()
         self.is_loaded = False  # the worker has been told of the job
+        self.cold_s = 0.0  # what it counts for that the worker lacks kept values which others have
+        self.progress = ""  # its grains' latest report
         self.health = job.record.of(worker.name)
         # Asking costs a round trip, so a worker that is idle and knows the code loads it with its first batch.
         is_known = worker.programs.has(spec) and not (worker.cancelled or worker.programs.preparing)
@@ -238,6 +244,9 @@ class Assignment:
             self.worker.close_finished_jobs()
             self.worker.send(m.Open(self.job.handle, self.job.spec))
 
+    def note_progress(self, text: str) -> None:
+        self.progress = text
+
     def note_batch_ended(self) -> None:
         """If that was the last batch of a cancelled round, the worker need not be restarted."""
         if self.worker.cancelled and all(batch.round is self.job.round for batch in self.share.sent.values()):
@@ -253,6 +262,7 @@ class Assignment:
 
     def start_clocks(self, now_s: float) -> None:
         """Call before a batch is dispatched to it. A worker that was idle is busy from now."""
+        self.cold_s = 0.0
         if not self.share.sent:
             self.timing.sent_to_idle(now_s)
         if not self.worker.is_busy:
@@ -309,6 +319,8 @@ class Job:
         self.past: deque[PastRound] = deque(maxlen=limits.PAST_ROUNDS)
         self.plan: Plan | None = None  # for the next round, until something happens that it did not allow for
         self.is_plan_brief = False
+        self.has_cold_workers = False
+        self.most_groups: dict[str, int] = {}  # by worker name, where a call with more grains has ended its process
         self.fractions: dict[str, float] = {}  # each worker's part of the plan
 
         self.record = record
@@ -362,6 +374,24 @@ class Job:
         if subject not in self._warned_about:
             self._warned_about.add(subject)
             self.client.send(m.Warn(text))
+
+    @property
+    def cancel_grace_s(self) -> float:
+        """How long its cancelled grains may go on before their workers are restarted."""
+        if self.spec.cancel_grace_s is not None:
+            return self.spec.cancel_grace_s
+        has_reported = any(each.progress for each in self.assignments.values())
+        return limits.REPORTING_CANCEL_GRACE_S if has_reported else limits.CANCEL_GRACE_S
+
+    def set_cold(self, prices: dict[Assignment, float]) -> None:
+        for assignment, cold_s in prices.items():
+            if assignment.cold_s and not cold_s:
+                self.plan = None
+            assignment.cold_s = cold_s
+        self.has_cold_workers = any(prices.values())
+
+    def limit_group(self, worker: str, most: int) -> None:
+        self.most_groups[worker] = most
 
     def set_stalled(self, is_stalled: bool) -> None:
         self.is_stalled = is_stalled
@@ -420,6 +450,7 @@ class Cluster:
         self.jobs: dict[int, Job] = {}  # by handle
         self.running: dict[Job, Round] = {}
         self.environments = Environments()
+        self.keepers: dict[Worker, str] = {}  # those with kept values, and the environment that each holds open
         self.paces = PaceMemory()
         self.health = Records()
         self.history = History()
@@ -445,8 +476,21 @@ class Cluster:
                 del peers[peer.hello.id]
                 if isinstance(peer, Supervisor):
                     self.environments.forget_host(peer.hello.id)
+                elif isinstance(peer, Worker):
+                    self.note_kept(peer, [], 0.0)
                 elif isinstance(peer, Client) and peer.hello.environment:
                     self.environments.release(peer.hello.environment)
+
+    def note_kept(self, worker: Worker, values: list[m.KeptValue], now_s: float) -> None:
+        """A worker's environment stays for as long as it keeps any, unless that is for one job alone."""
+        worker.kept.update(values, now_s)
+        if not values and (held := self.keepers.pop(worker, "")):
+            self.environments.release(held)
+        elif values and not self.keepers.setdefault(worker, ""):
+            environment = self.environments.wanted.get(worker.hello.environment)
+            if environment is not None and not environment.order.is_isolated:
+                self.environments.use(environment.order)
+                self.keepers[worker] = worker.hello.environment
 
     def begin_restart(self, worker: Worker, reason: str) -> None:
         worker.restart_reason = reason

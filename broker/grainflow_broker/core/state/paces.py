@@ -23,8 +23,6 @@ _LONGEST_COLD_S = 30.0
 class Pace:
     """Busy seconds per unit of work, where a grain of average cost is one unit."""
 
-    __slots__ = ("_busy_s", "_samples", "grains", "is_steady", "patience", "rounds", "seconds", "skipped", "trials")
-
     def __init__(self) -> None:
         self.seconds = 0.0  # 0 until something is known
         self.grains = 0  # the evidence behind it
@@ -33,6 +31,7 @@ class Pace:
         self.skipped = 0  # rounds since it last ran a grain
         self.trials = 0  # since it last had more than a trial
         self.patience = _FIRST_PATIENCE
+        self.group = 0  # how many grains the worker wants for one call, where it tunes that
         self._samples = 0  # in this job
         self._busy_s = 0.0
 
@@ -93,13 +92,16 @@ class Pace:
         self.rounds = [seconds] if changed else [*self.rounds[-2:], seconds]
         self.seconds = max(median(self.rounds), _SHORTEST_S)
 
+    def note_group(self, group: int) -> None:
+        self.group = group
+
     def scale(self, factor: float) -> None:
         self.seconds *= factor
         self.rounds = [seconds * factor for seconds in self.rounds]
 
     def inherited(self) -> Pace:
         pace = Pace()
-        pace.seconds, pace.grains = self.seconds, self.grains
+        pace.seconds, pace.grains, pace.group = self.seconds, self.grains, self.group
         pace.skipped, pace.trials, pace.patience = self.skipped, self.trials, self.patience
         return pace
 

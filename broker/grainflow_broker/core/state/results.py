@@ -50,7 +50,16 @@ class ResultWindow:
         self.value_bytes = 0  # of one node of a reduction
         self.may_hold = True  # whether workers may keep partial reductions until the round's end
         self.last_step: LastStep | None = None
+        self.unread_report_bytes = 0
+        self.is_dropping_reports = False
         self._spec = spec
+
+    def charge_reports(self, size: int, *, is_dropping: bool) -> None:
+        self.unread_report_bytes += size
+        self.is_dropping_reports = is_dropping
+
+    def credit_reports(self, size: int) -> None:
+        self.unread_report_bytes = max(self.unread_report_bytes - size, 0)
 
     def charge(self, size: int, grains: int, *, is_typical: bool = False) -> None:
         """Results of this size have been sent. Typical ones also update the estimate for one grain."""
@@ -65,7 +74,7 @@ class ResultWindow:
 
     def reset(self) -> None:
         """The client has a new link, and gives no credit for what went down the old one."""
-        self.unread_bytes = 0
+        self.unread_bytes = self.unread_report_bytes = 0
 
     def note_value(self, size: int) -> None:
         self.value_bytes = size

@@ -71,7 +71,12 @@ const JOB_COLUMNS = [
   ["total", "number", (job) => duration(job.seconds)],
   ["ended", "number", (job) => (job.ended_seconds_ago === null ? "" : `${duration(job.ended_seconds_ago)} ago`)],
 ];
-const NOTE_COLUMN = ["note", "", (record) => titled(record.note)];
+// Each of these is shown only if some record has the field that it is named for.
+const EXTRA_COLUMNS = [
+  ["report", "", (record) => titled(record.report)],
+  ["kept", "", (record) => titled(record.kept.map((value) => value.name).join(", "))],
+  ["note", "", (record) => titled(record.note)],
+];
 
 function progress(job) {
   const text = `${count(job.done)}/${job.total === null ? "?" : count(job.total)}`;
@@ -92,7 +97,8 @@ function fill(parent, children) {
 }
 
 function showTable(id, columns, records) {
-  const table = byId(id), shown = records.some((record) => record.note) ? [...columns, NOTE_COLUMN] : columns;
+  const extra = EXTRA_COLUMNS.filter(([heading]) => records.some((record) => record[heading]?.length));
+  const table = byId(id), shown = [...columns, ...extra];
   table.hidden = !records.length;
   byId(`no-${id}`).hidden = !table.hidden;
   fill(table.tHead, [element("tr", {}, ...shown.map(([heading, className]) => element("th", { className }, heading)))]);

@@ -1,0 +1,178 @@
+"""`gf.keep`. Checkpoints hold the name of `Kept`, so it must not move."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import reprlib
+import threading
+import types
+from collections.abc import Callable, Hashable
+from datetime import timedelta
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import cloudpickle
+
+from grainflow import options as checks
+from grainflow.journal.contents import Contents
+from grainflow.journal.fingerprint import Fingerprinter, digest_of
+from grainflow_protocol import current, payloads, settings
+from grainflow_protocol.broadcast import Broadcast
+from grainflow_protocol.files.inputs import File
+from grainflow_protocol.grain import Device
+from grainflow_protocol.keeping import Request
+from grainflow_protocol.wire.messages import plain_text
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Idle = float | str | timedelta | None
+
+_PLAIN = frozenset({str, int, bool, bytes, type(None)})
+_REMEMBERED_CALLS = 256
+
+
+@overload
+def keep(fn: Callable[P, R], /, *, idle: Idle = "5m") -> Kept[P, R]: ...
+@overload
+def keep(*, idle: Idle = "5m") -> Callable[[Callable[P, R]], Kept[P, R]]: ...
+def keep(fn: Any = None, /, *, idle: Idle = "5m") -> Any:
+    """A decorator: the function runs once per worker for given arguments, and its value lasts across jobs and runs.
+
+    The value is dropped once no job has used it for `idle`, given as seconds or as text such as `"10m"`, or sooner if
+    memory is short. `None` is no limit. A change to the function, or to what it captures or imports, loads it afresh.
+    In a plain loop it is an ordinary cache. `cache_clear()` drops its values in the process that calls it.
+    """
+    if idle is None or idle == math.inf:
+        idle_s = math.inf
+    else:
+        idle_s = checks.seconds("idle", settings.parse_duration(idle, "idle") if isinstance(idle, str) else idle)
+    if isinstance(fn, str | int | float | timedelta):
+        raise TypeError(f"gf.keep takes the function itself, and the time by name: @gf.keep(idle={fn!r})")
+    if fn is None:
+        return functools.partial(keep, idle=idle)
+    if inspect.isgeneratorfunction(fn):
+        raise TypeError(f"{fn.__name__} is a generator, which only the first caller could use: return a list")
+    return Kept(checks.function("the function under gf.keep", fn), idle_s)
+
+
+class Kept(payloads.Referenced, Generic[P, R]):
+    """A function under `gf.keep`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R], idle_s: float) -> None:
+        self.__setstate__((function, idle_s))
+
+    def __setstate__(self, state: tuple[Callable[P, R], float]) -> None:
+        self._function, self._idle_s = state
+        named = self._function if hasattr(self._function, "__qualname__") else type(self._function)
+        functools.update_wrapper(self, named, updated=())
+        self.__wrapped__ = self._function
+        self._code: tuple[bytes, _Fingerprinter] | None = None
+        self._requests: dict[Hashable, Request] = {}
+        self._values: dict[bytes, R] = {}  # outside a worker
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        """By name if workers can import it, as a function is. The state comes last, since it may refer to this."""
+        found = cloudpickle.cloudpickle._lookup_module_and_qualname(self, self.__qualname__)
+        if found is not None and cloudpickle.cloudpickle._should_pickle_by_reference(found[0]):
+            return self.__qualname__
+        return object.__new__, (Kept,), (self._function, self._idle_s)
+
+    @property
+    def name(self) -> str:
+        return plain_text(f"{self.__module__}.{self.__qualname__}")
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        request, load = self._request(args, kwargs), functools.partial(self._function, *args, **kwargs)
+        if current.kept_values is not None:
+            value: R = current.kept_values.get(request, load)
+            return value
+        with self._lock:
+            if request.arguments not in self._values:
+                self._values[request.arguments] = load()
+            return self._values[request.arguments]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<kept function {self.__qualname__}>"
+
+    def cache_clear(self) -> None:
+        """Drop this function's values in the calling process, which may be a worker."""
+        self._values = {}
+        if current.kept_values is not None:
+            current.kept_values.clear(self.name)
+
+    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        given = *args, *kwargs.values()
+        if not _PLAIN.issuperset(kinds := tuple(map(type, given))):
+            return self._new_request(args, kwargs)
+        if (request := self._requests.get(key := (given, kinds, *kwargs))) is None:
+            if len(self._requests) >= _REMEMBERED_CALLS:
+                self._requests = {}
+            request = self._requests[key] = self._new_request(args, kwargs)
+        return request
+
+    def _new_request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        with self._lock:
+            if self._code is None:  # before the first call, which may change what the function has captured
+                captured = _Fingerprinter()
+                self._code = captured.of(self._function) if current.is_worker() else b"", captured
+        code, captured = self._code
+        given = _Fingerprinter()
+        arguments = given.of(_bound(self._function, args, kwargs))
+        if given.unknown:
+            raise TypeError(
+                f"{self.__name__} is under gf.keep, which tells calls apart by their arguments, "
+                f"and it cannot compare {min(given.unknown)}: pass names and numbers"
+            )
+        modules = frozenset(name.partition(".")[0] for name in captured.uses.modules | given.uses.modules)
+        if "__spec__" in getattr(self._function, "__globals__", ()):  # it came with its module, and not by value
+            modules |= {self.__module__.partition(".")[0]}
+        shown = [*map(_shown, args), *(f"{name}={_shown(value)}" for name, value in kwargs.items())]
+        label, classes = f"{self.__name__}({', '.join(shown)})", captured.classes | given.classes
+        return Request(self.name, label, code, arguments, self._idle_s, modules, classes, captured.uses.reads_arguments)
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The same however the arguments are spelled."""
+    try:
+        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # it has no signature, or the call is about to fail with a better message
+        return args, sorted(kwargs.items())
+    parameters = bound.signature.parameters
+    return [
+        (name, sorted(value.items()) if parameters[name].kind is inspect.Parameter.VAR_KEYWORD else value)
+        for name, value in bound.arguments.items()
+        if not _is_default(value, parameters[name].default)
+    ]
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is type(default) and type(value) in {*_PLAIN, float} and value == default)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Device):
+        return "device"
+    return reprlib.repr(value) if type(value) in {*_PLAIN, float, File} else f"<{type(value).__name__}>"
+
+
+class _WorkerContents(Contents):
+    def digest(self, file: File, stamp: bytes | None = None) -> bytes:
+        return digest_of(ascii(current.worker_files().version_of(file.origin)).encode(errors="replace"))
+
+
+class _Fingerprinter(Fingerprinter):
+    """It does not read a broadcast value or a file to tell whether that is the same."""
+
+    def __init__(self) -> None:
+        super().__init__(_WorkerContents() if current.is_worker() else None)
+
+    def _of_broadcast(self, handle: Broadcast[Any]) -> bytes:
+        return handle.digest.encode()

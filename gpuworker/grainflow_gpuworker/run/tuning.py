@@ -1,0 +1,123 @@
+"""Finds how many items one call of a function should get on this device, for `vectorize="auto"`. No I/O, no clock.
+
+It keeps the best size so far, and now and then tries a neighbour. A neighbour that is faster takes its place, and the
+search goes on that way at once. Each one that is not makes the next try come later.
+"""
+
+from __future__ import annotations
+
+import threading
+
+from grainflow_protocol.wire import limits
+
+_PERIOD_S = 0.01  # a size is timed for at least this long
+_PERIOD_CALLS = 2
+_LONG_CALL_S = 1.0  # longer calls make workers finish apart, so they must gain more
+_GAIN_UP, _GAIN_DOWN, _GAIN_WHEN_LONG = 1.01, 1.05, 1.1
+_LARGE_GAIN = 1.7  # the cost of a call is still mostly fixed, so the next step is longer
+_CLOSEST = 1.04  # no size is tried that is nearer than this to the best
+_LONGEST_WAIT = 64  # periods
+_FIRST_PATIENCE, _MOST_PATIENCE = 16, 4096  # periods, before a size that ran out of memory is tried again
+
+
+class Tuner:
+    """Of one function. Lanes may share it."""
+
+    def __init__(self) -> None:
+        self.best = self.size = 1  # `size` is for the next call
+        self._rate = 0.0  # items a second, at the best size
+        self._too_large = limits.VECTORIZE + 1
+        self._most = limits.VECTORIZE
+        self._patience, self._forget_in = _FIRST_PATIENCE, 0
+        self._is_rising = True
+        self._wait, self._try_in = 1, 0
+        self._times: list[float] = []
+        self._total_s = 0.0
+        self._lock = threading.Lock()
+
+    @property
+    def is_trying(self) -> bool:
+        return self.size != self.best
+
+    def size_for(self, available: int) -> int:
+        """How many of these items the next call gets."""
+        return self.size if available >= self.size else min(available, self.best)
+
+    def observe(self, count: int, seconds: float) -> None:
+        """A call has returned."""
+        with self._lock:
+            if count == self.size:
+                self._times.append(seconds)
+                self._total_s += seconds
+                if len(self._times) >= _PERIOD_CALLS and self._total_s >= _PERIOD_S:
+                    self._end_period()
+
+    def ran_out(self, count: int) -> None:
+        """A call with this many items has run out of memory."""
+        with self._lock:
+            self._too_large, self._forget_in = min(count, self._too_large), self._patience
+            if count <= self.best:  # memory has shrunk, or the items have grown, so it waits before it grows again
+                self.best, self._rate, self._try_in = max(count // 2, 1), 0.0, _FIRST_PATIENCE // 4
+            self._is_rising = True
+            self._use(self.best)
+
+    def keep_within(self, most: int) -> None:
+        """A larger call has ended a process, which costs too much to try again."""
+        with self._lock:
+            self._most = most
+            if max(self.best, self.size) > most:
+                self.best, self._rate = min(self.best, most), 0.0
+                self._use(self.best)
+
+    def _end_period(self) -> None:
+        first_s, calls = self._times[0], len(self._times)
+        rest_s = (self._total_s - first_s) / (calls - 1)
+        call_s = rest_s if first_s > 2 * rest_s else self._total_s / calls  # libraries warm up for each new shape
+        rate = self.size / max(call_s, 1e-9)
+        if not self.is_trying:
+            self._rate = (self._rate + rate) / 2 if self._rate else rate
+            self._rest()
+            return
+        needed = _GAIN_DOWN if not self._is_rising else _GAIN_WHEN_LONG if call_s > _LONG_CALL_S else _GAIN_UP
+        if (gain := rate / self._rate) >= needed:
+            self.best, self._rate, self._wait = self.size, rate, 1
+            self._try_next(4 if gain > _LARGE_GAIN and self._is_rising else 2)
+        else:
+            self._turn()
+
+    def _rest(self) -> None:
+        self._forget_in -= 1
+        if self._forget_in == 0:  # whatever took the memory may have gone
+            self._too_large, self._patience = limits.VECTORIZE + 1, min(2 * self._patience, _MOST_PATIENCE)
+            self._is_rising, self._try_in = True, 0
+        self._try_in -= 1
+        if self._try_in < 0:
+            self._try_next(2)
+        else:
+            self._use(self.best)
+
+    def _try_next(self, factor: int) -> None:
+        best = self.best
+        size = min(best * factor, (best + self._too_large) // 2, self._most) if self._is_rising else best // 2
+        if size and max(size / best, best / size) >= _CLOSEST:
+            self._use(size)
+        else:
+            self._turn()
+
+    def _turn(self) -> None:
+        self._is_rising = not self._is_rising
+        self._try_in, self._wait = self._wait, min(2 * self._wait, _LONGEST_WAIT)
+        self._use(self.best)
+
+    def _use(self, size: int) -> None:
+        self.size, self._times, self._total_s = size, [], 0.0
+
+
+_tuners: dict[str, Tuner] = {}  # by the digest of the function, oldest first
+
+
+def tuner_for(function: str) -> Tuner:
+    _tuners[function] = tuner = _tuners.pop(function, None) or Tuner()
+    if len(_tuners) > limits.REMEMBERED_FUNCTIONS:
+        del _tuners[next(iter(_tuners))]
+    return tuner

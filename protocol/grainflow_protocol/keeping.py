@@ -1,0 +1,40 @@
+"""What a `gf.keep` function asks of the worker that it is called on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import msgspec
+
+from grainflow_protocol.script import settings
+from grainflow_protocol.wire.messages import JobSpec
+
+
+class Request(NamedTuple):
+    name: str  # of the function, with its module
+    label: str  # for `status`
+    code: bytes  # a digest of the function and of what it captures
+    arguments: bytes
+    idle_s: float
+    modules: frozenset[str]  # top-level names that it, or an argument, may import
+    classes: dict[str, type]  # by name, those that travel by value
+    reads_arguments: bool  # of the command line
+
+    @property
+    def key(self) -> Hashable:
+        return self.code, self.arguments
+
+    def replaces(self, earlier: Request) -> bool:
+        """Whether this is the same call of a function that has since been edited."""
+        return (self.name, self.arguments) == (earlier.name, earlier.arguments) and "<" not in self.name
+
+
+def surroundings_of(spec: JobSpec, *, with_arguments: bool) -> Hashable:
+    """What a job's code finds around it that could change a value, less what differs in every run of a script."""
+    environment = spec.environment
+    ignored = settings.UNCOUNTED - {settings.ARGV.name} if with_arguments else settings.UNCOUNTED
+    packed = msgspec.msgpack.decode(spec.settings) if spec.settings else {}
+    counted = {name: value for name, value in packed.items() if name not in ignored and name not in settings.MINOR}
+    parts = environment.uploads, environment.folder, environment.variables, counted
+    return msgspec.msgpack.encode(parts, order="sorted")
