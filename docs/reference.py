@@ -27,10 +27,11 @@ SECTIONS = {
     "Staged grains": "Grain",
     "Inside a grain": "rng seed device Device Buffer",
     "Shared data and files": "Broadcast File files output command",
+    "Models and experiments": "keep report Report failure Failure replay",
     "Flows": "Flow",
     "Futures and asyncio": "Executor AsyncClient AsyncJob AsyncRoundHandle AsyncFlow AsyncStream",
     "Gangs": "GangOptions Comm Request ANY_SOURCE ANY_TAG PROC_NULL",
-    "Status": "WorkerRecord JobRecord",
+    "Status": "WorkerRecord KeptRecord JobRecord",
     "More": "",
     "Errors": "",
 }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from grainflow_gpuworker.backends.base import Backend
 from grainflow_gpuworker.gang.collectives import Collectives
@@ -49,7 +50,8 @@ class Endpoint:
             self.close()
             raise
         self.cards: list[RankCard] = []  # of all the ranks, once it is connected
-        self.card = msgspec.msgpack.encode(RankCard(*astuple(self._rendezvous.card), addresses.network(), store_port))
+        extra: dict[str, Any] = {"namespace": addresses.network(), "store_port": store_port}
+        self.card = msgspec.msgpack.encode(RankCard(**asdict(self._rendezvous.card), **extra))
 
     def connect(
         self, rank: int, cards: Sequence[bytes], weights: Sequence[float], backend: Backend, route: str = "staged"
