@@ -13,11 +13,14 @@ MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers/all-MiniLM-L6-v2, exp
 MOST_TOKENS = 256  # the model's own limit; the rest of a line is ignored
 
 
-def load(model, device):
-    """Only the workers need these packages, and the model."""
+@gf.keep
+def load(model):
+    """Only the workers need these packages, and the model. On a cluster that stays, a second run finds it loaded."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from tokenizers import Padding, Tokenizer, Truncation
+
+    device = gf.device()
 
     def path_of(name):
         return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
@@ -38,9 +41,9 @@ def load(model, device):
     return tokenizer.compile(), session
 
 
-def embed(lines):
+def embed(model, lines):
     """A unit vector for each line: the mean over its tokens."""
-    tokenizer, session = gf.device().state
+    tokenizer, session = load(model)
     encodings = tokenizer.encode_batch(lines)
     ids = np.array([encoding.ids for encoding in encodings], "int64")
     mask = np.array([encoding.attention_mask for encoding in encodings], "int64")
@@ -53,10 +56,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="UTF-8 text")
     parser.add_argument("--output", type=Path, default="embeddings.npy", help="a row per line (default: %(default)s)")
-    parser.add_argument("--batch", type=int, default=32, help="lines per call of the model (default: %(default)s)")
+    parser.add_argument("--batch", type=int, help="lines per call of the model (default: each worker finds its best)")
     parser.add_argument("--model", default=MODEL, help="on Hugging Face, or a folder that every worker has")
     args = parser.parse_args()
-    if args.batch < 1:
+    if args.batch is not None and args.batch < 1:
         parser.error("--batch must be at least 1")
     if args.output.is_dir() or not args.output.parent.is_dir():
         parser.error(f"--output must be a file in a folder that exists, not {args.output}")
@@ -71,8 +74,8 @@ def main():
     # A batch is padded to its longest line, so lines of like length go together.
     order = np.argsort([len(line) for line in lines], kind="stable")
     with gf.Client() as client:
-        setup = functools.partial(load, args.model)
-        vectors = client.map(embed, [lines[number] for number in order], setup=setup, vectorize=args.batch)
+        ordered = [lines[number] for number in order]
+        vectors = client.map(functools.partial(embed, args.model), ordered, vectorize=args.batch or "auto")
 
     table = np.array(vectors)[np.argsort(order)]
     with args.output.open("wb") as file:

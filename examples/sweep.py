@@ -71,7 +71,8 @@ def main():
 
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     rate, width = study.best_params["rate"], study.best_params["width"]
-    print(f"{len(pruned)} of {len(trials)} trials pruned. Best loss {study.best_value:.3f}: rate {rate:.2g}, width {width}")
+    print(f"{len(pruned)} of {len(trials)} trials were pruned.")
+    print(f"The best loss is {study.best_value:.3f}, with a rate of {rate:.2g} and a width of {width}.")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ def steps():
         "heat": [],
         "embed_text": [ROOT / "README.md"],
         "transcribe": ["."],
+        "sweep": ["--trials", "8"],
+        "ddp": ["--ranks", "1"],
     }
     return {
         "demo": ["-m", "grainflow", "demo"],
@@ -65,6 +67,8 @@ def run(step, arguments, folder, log, limit_s):
     """Run one step, with its output going straight to the end of `log`."""
     if step == "embed_text" and not has_gpu_runtime():
         return Outcome(step, "skipped", 0, "It needs onnxruntime-gpu, tokenizers and huggingface-hub.")
+    if (package := {"sweep": "optuna", "ddp": "torch"}.get(step)) and not importlib.util.find_spec(package):
+        return Outcome(step, "skipped", 0, f"It needs {package}.")
     if step == "transcribe":
         if not all(map(importlib.util.find_spec, ["av", "torch", "transformers"])):
             return Outcome(step, "skipped", 0, "It needs av, torch and transformers.")

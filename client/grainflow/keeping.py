@@ -21,7 +21,7 @@ from grainflow_protocol import current, payloads, settings
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.files.inputs import File
 from grainflow_protocol.grain import Device
-from grainflow_protocol.keeping import Request
+from grainflow_protocol.script.keeping import Request
 from grainflow_protocol.wire.messages import plain_text
 
 P = ParamSpec("P")

@@ -14,8 +14,11 @@ class Report:
     index: int
     """The grain's. For an executor it counts the calls of `submit` from 0, and in a gang it is the rank."""
     worker: str
+    """The name of the one that runs it."""
     values: dict[str, Any]
+    """The keywords that it gave."""
     round: int
+    """Counted from 0."""
     _stop: Callable[[], None] = field(repr=False)
 
     def stop(self) -> None:

@@ -44,10 +44,11 @@ class _Record(NamedTuple):
     group: tuple[str, list[int]] | None
 
 
-def add_note(error: BaseException, note: str) -> None:
+def add_note(error: BaseException, note: str, *, before_last: bool = False) -> None:
     """Add a note to any exception, even a frozen one. An object that is raised again does not get the note twice."""
     if note not in (notes := _notes(error)):
-        _set(error, "__notes__", [*notes, note])
+        notes.insert(len(notes) - before_last, note)
+        _set(error, "__notes__", notes)
 
 
 def _notes(error: BaseException) -> list[str]:

@@ -11,6 +11,7 @@ class KeptRecord(msgspec.Struct, frozen=True):
     name: str
     """Its function, with the arguments."""
     load_seconds: float
+    """How long the function took."""
     seconds_left: float | None
     """Until it is dropped. `None` while an open job has used it, and with `idle=None`."""
 

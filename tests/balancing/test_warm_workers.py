@@ -10,7 +10,7 @@ LOAD_S, GRAIN_S = 5.0, 0.01
 
 
 def run(grains, calls=1, rounds=False, **spec):
-    """`w1` is warm, and `w0` must load the model with its first grain. Returns each call's seconds and `w0`'s grains."""
+    """`w1` is warm, and `w0` must load the model with its first grain. Returns seconds and `w0`'s grains by call."""
     world, work, outcomes = World(), Work(grains), []
     cold, warm = world.add_host(GRAIN_S), world.add_host(GRAIN_S)
     cold.cold_waves = [LOAD_S]

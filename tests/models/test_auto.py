@@ -10,7 +10,7 @@ import pytest
 
 import grainflow as gf
 from cuda_clusters import standin_cluster
-from grainflow_gpuworker.run.tuning import Tuner
+from grainflow_gpuworker.models.tuning import Tuner
 from standin_device import Card
 
 MIB = 1 << 20

@@ -57,7 +57,7 @@ def test_a_replay_meets_the_same_item_state_arguments_and_random_numbers(client,
 
 def test_the_note_names_a_drawn_seed_which_gives_the_failure_again(client):
     error = caught(client.map, unlucky, ITEMS)
-    seed = int(re.search(r"with seed=(\d+)", "\n".join(error.__notes__))[1])
+    seed = int(re.search(r"drew seed=(\d+)", "\n".join(error.__notes__))[1])
     again = caught(client.map, unlucky, ITEMS, seed=seed)
     assert seed == gf.failure(error).seed == gf.failure(again).seed and again.args == error.args
     assert gf.failure(caught(client.map, unlucky, ITEMS, seed=-5)).seed == -5

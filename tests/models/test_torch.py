@@ -1,4 +1,4 @@
-"""With the real PyTorch, which `.ci/run` installs in an environment of its own."""
+"""With the real PyTorch and Optuna, which `.ci/run` installs in an environment of its own."""
 
 import os
 import re
@@ -48,11 +48,22 @@ def test_it_works_again_after_a_failed_run(pair):
     assert pair.gang(add_ranks, 2) == [(0, 3), (1, 3)]
 
 
+def run_example(name, client):
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / name]
+    return subprocess.check_output(command, env=os.environ | {"GRAINFLOW_ADDRESS": client.address}, text=True)
+
+
+def test_the_sweep_example_prunes_trials_and_its_workers_survive(pair):
+    pytest.importorskip("optuna")
+    pair.wait_for_workers(2)
+    before = pids(pair)
+    pruned, loss = re.fullmatch(r"(\d+) of 30 .*\nThe best loss is (\S+),.*\n", run_example("sweep.py", pair)).groups()
+    assert 0 < int(pruned) < 30 and float(loss) < 0.6 and pids(pair) == before
+
+
 def test_the_ddp_example_learns_and_its_ranks_agree(pair):
-    example = Path(__file__).parents[2] / "examples" / "ddp.py"
-    environment = os.environ | {"GRAINFLOW_ADDRESS": pair.address}
-    printed = subprocess.run([sys.executable, example], env=environment, capture_output=True, text=True, check=True)
-    assert float(re.fullmatch(r"Loss (\S+)\. The 2 ranks have the same weights.\n", printed.stdout)[1]) < 0.05
+    printed = run_example("ddp.py", pair)
+    assert float(re.fullmatch(r"Loss (\S+)\. The 2 ranks have the same weights.\n", printed)[1]) < 0.05
 
 
 def test_a_kept_model_with_auto_backs_off_when_the_allocator_refuses(pair):
@@ -112,4 +123,4 @@ def test_it_works_across_hosts_whichever_has_rank_0(tmp_path):
                 for process in processes:
                     os.killpg(process.pid, 9)
                     process.wait()
-        assert printed == "[('a-0', 3), ('b-0', 3)]\n"
+        assert printed == "[('a', 3), ('b', 3)]\n"

@@ -9,15 +9,13 @@ from typing import Any
 from grainflow import options as checks
 from grainflow.calls.base import ListCall
 from grainflow.calls.prepare import freeze_arguments, prepare
-from grainflow.calls.results import seed_note
 from grainflow.engine.loader import Loader, Submission
-from grainflow.ledger.round import Arrival, RoundLedger
+from grainflow.ledger.round import RoundLedger
 from grainflow.options import GangOptions, Options
-from grainflow_protocol import failures
-from grainflow_protocol.errors import GrainTimeout, LimitExceeded, NoWorkers, WorkerLost
+from grainflow_protocol.errors import LimitExceeded, NoWorkers
 from grainflow_protocol.needs import Needs
 from grainflow_protocol.wire import limits
-from grainflow_protocol.wire.messages import Cause, Failed, GangSpec, WaitReason, plain_text
+from grainflow_protocol.wire.messages import GangSpec, WaitReason
 
 _EMBEDDED_WAIT_S = 10.0  # nobody else adds workers to an embedded cluster, but one may be restarting
 
@@ -58,25 +56,3 @@ class GangCall(ListCall):
             remedy = f". {ledger.remedy}" if ledger.wait_reason is WaitReason.WORKERS else ""
             with self.connection:
                 ledger.fail(self.round, NoWorkers(f"{ledger.spec.name} cannot run, as {waiting[0]}{remedy}"), now_s)
-
-    def _error(self) -> BaseException | None:
-        if self.round.failure is None:
-            return super()._error()
-        from grainflow.calls import replay
-
-        error = self._rank_s_error(self.round.failure)
-        replay.attach(error, self.round.failure, self.loader, self.round)
-        return error
-
-    def _rank_s_error(self, arrival: Arrival) -> BaseException:
-        failed, spec = arrival.message, self.ledger.spec
-        assert isinstance(failed, Failed)
-        rank, worker = f"rank {failed.index} of {spec.name}", f"worker {failed.worker}"
-        if failed.cause is Cause.LOST:
-            return WorkerLost(f"{rank} was lost, which ended its gang: {worker} {plain_text(failed.text, 2000)}")
-        if failed.cause is Cause.TIMEOUT:
-            return GrainTimeout(
-                f"the gang {spec.name} ran for more than {spec.timeout_s:g} s. "
-                f"The first to be stopped was rank {failed.index}, on {worker}"
-            )
-        return failures.unpack(arrival.payload, f"grainflow: in {rank}, on {worker}{seed_note(self.loader)}")

@@ -122,7 +122,6 @@ class _Call:
             speculate=options.get("speculate", False),
             group=_group(options),
             tunes_group=options.get("vectorize") == "auto",
-            returns_errors=self.returns_errors,
             has_listener="on_report" in options,
             cancel_grace_s=options.get("cancel_grace"),
             keeps=_kept_names([*payloads.referenced_by(program), *self.fields.pop("referenced", ())]),

@@ -32,7 +32,9 @@ class Failure:
     seed: int
     """The job's. As `seed=`, it gives every grain the same random streams again."""
     round: int
+    """Counted from 0."""
     worker: str
+    """The name of the one that made the last try."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def chunks_of(arrival: Arrival, loader: Loader, round: RoundLedger) -> list[Chun
         for at, result in enumerate(chunk):
             if type(result) is payloads.Unloadable:
                 chunk[at] = _cannot_load(f"grain {start + at}", message, result.error)
-                if not loader.ledger.spec.returns_errors:
+                if not loader.ledger.returns_errors:
                     raise chunk[at]
     return chunks
 
@@ -72,42 +72,44 @@ def _cannot_load(which: str, message: Results, cause: Exception) -> PickleError:
 def error_of(arrival: Arrival, loader: Loader, round: RoundLedger) -> BaseException:
     failed, spec = arrival.message, loader.ledger.spec
     assert isinstance(failed, Failed)
-    error = _error(failed, arrival.payload, spec, seed_note(loader))
-    if failed.cause not in (Cause.JOB, Cause.SETUP_LOST, Cause.WITHDRAWN):
+    error = (_grain_s_error if spec.gang is None else _rank_s_error)(failed, arrival.payload, spec)
+    if spec.gang is not None or failed.cause not in (Cause.JOB, Cause.SETUP_LOST, Cause.WITHDRAWN):
         from grainflow.calls import replay
 
         replay.attach(error, arrival, loader, round)
+    if "seed" not in loader.options and not failed.is_stopped:  # nothing else records it
+        note = f"grainflow: the job drew seed={int.from_bytes(spec.seed, 'little')}"
+        failures.add_note(error, note, before_last=bool(arrival.payload))
+    if arrival.payload:
+        missing_files.add_hint(error)
     return error
 
 
-def seed_note(loader: Loader) -> str:
-    """Names the seed if it was drawn, since nothing else records it."""
-    return "" if "seed" in loader.options else f", with seed={int.from_bytes(loader.ledger.spec.seed, 'little')}"
-
-
-def _error(failed: Failed, payload: Payload, spec: JobSpec, seed: str) -> BaseException:
-    grain, worker, how = (
-        f"grain {failed.index} of {spec.name}",
-        f"worker {failed.worker}",
-        plain_text(failed.text, 2000),
-    )
-    error: BaseException
+def _grain_s_error(failed: Failed, payload: Payload, spec: JobSpec) -> BaseException:
+    grain, worker = f"grain {failed.index} of {spec.name}", f"worker {failed.worker}"
+    how = plain_text(failed.text, 2000)
     match failed.cause:
         case Cause.LOST:
-            error = WorkerLost(f"{grain} ended each process that ran it. The last, {worker}, {how}")
+            return WorkerLost(f"{grain} ended each process that ran it. The last, {worker}, {how}")
         case Cause.SETUP_LOST:
             return WorkerLost(
                 f"loading {spec.name}, or its setup, ended each process that tried. The last, {worker}, {how}"
             )
         case Cause.TIMEOUT:
-            error = GrainTimeout(f"{grain} ran for more than {spec.timeout_s:g} s on {worker}, and was stopped")
+            return GrainTimeout(f"{grain} ran for more than {spec.timeout_s:g} s on {worker}, and was stopped")
         case Cause.WITHDRAWN:
             return Withdrawn(f"{grain} was cancelled before it started")
         case cause:
-            where = spec.name if cause is Cause.JOB else grain
-            error = failures.unpack(payload, f"grainflow: in {where}, on {worker}{seed}")
-            missing_files.add_hint(error)
-            return error
-    if seed:
-        error.add_note(f"grainflow: in {grain}{seed}")
-    return error
+            return failures.unpack(payload, f"grainflow: in {spec.name if cause is Cause.JOB else grain}, on {worker}")
+
+
+def _rank_s_error(failed: Failed, payload: Payload, spec: JobSpec) -> BaseException:
+    rank, worker = f"rank {failed.index} of {spec.name}", f"worker {failed.worker}"
+    if failed.cause is Cause.LOST:
+        return WorkerLost(f"{rank} was lost, which ended its gang: {worker} {plain_text(failed.text, 2000)}")
+    if failed.cause is Cause.TIMEOUT:
+        return GrainTimeout(
+            f"the gang {spec.name} ran for more than {spec.timeout_s:g} s. "
+            f"The first to be stopped was rank {failed.index}, on {worker}"
+        )
+    return failures.unpack(payload, f"grainflow: in {rank}, on {worker}")

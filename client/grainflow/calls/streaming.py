@@ -56,7 +56,7 @@ class StreamCall(RoundCall):
             return None
         start, chunk, receipt = self._ready.popleft()
         if receipt is not None:
-            if not self.ledger.spec.returns_errors and isinstance(receipt.message, Failed):
+            if not self.ledger.returns_errors and isinstance(receipt.message, Failed):
                 self.cancel()
                 raise partial.attach(chunk[0], self.salvage)
             self._credit.append(receipt)
@@ -74,5 +74,5 @@ class StreamCall(RoundCall):
         return results.by_index(
             (start, chunk)
             for start, chunk, receipt in unread
-            if self.ledger.spec.returns_errors or receipt is None or not isinstance(receipt.message, Failed)
+            if self.ledger.returns_errors or receipt is None or not isinstance(receipt.message, Failed)
         )

@@ -75,6 +75,7 @@ class Loader:
         )
         if self.items.is_iterator:
             self.ledger.keep_items(submission.unfinished_blocks, self.items.count)
+        self.ledger.returns_errors = self.options.get("errors") == "return"
         self.ledger.on_request = self._ensure_served
         self.listener: Listener | None = None
         if (on_report := self.options.get("on_report")) is not None:

@@ -43,6 +43,7 @@ class Ledger:
         self.rounds: deque[RoundLedger] = deque()  # the first is under way
         self.is_closed = False
         self.is_revoked = False
+        self.returns_errors = False  # if so, a grain that was stopped is not counted against `tolerated`
         self.timelines = Timelines() if spec.rounds else None
         self.waiting: tuple[str, float] | None = None  # for what, and since when
         self.wait_reason = m.WaitReason.WORKERS
@@ -284,7 +285,7 @@ class Ledger:
                 replay = self.recovery.replay
                 round.failed_arguments, round.recipe = round.arguments, None if replay is None else replay.recipe()
             round.failures += 1
-            round.stops += message.is_stopped and self.spec.returns_errors
+            round.stops += message.is_stopped and self.returns_errors
             if message.index in round.withdrawals:
                 round.withdrawals[message.index] = message.cause is m.Cause.WITHDRAWN
             tolerated = 0 if round.spec.snapshot else self._tolerated

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from grainflow_gpuworker.models.tuning import tuner_for
 from grainflow_gpuworker.run.folding import HeldFold
-from grainflow_gpuworker.run.tuning import tuner_for
 from grainflow_protocol.files.notes import Notes
 from grainflow_protocol.grain import Grain
 from grainflow_protocol.program import Program

@@ -13,13 +13,13 @@ from typing import Any
 
 from grainflow_gpuworker.backends.base import Backend, Fault
 from grainflow_gpuworker.host.progress import COUNT, DEADLINE_NS, INDEX, JOB
+from grainflow_gpuworker.models.reports import Reports
 from grainflow_gpuworker.run import compiling, forks, interruptions, overlap
 from grainflow_gpuworker.run.folding import SliceFold
 from grainflow_gpuworker.run.groups import GroupCaller, TunedCaller
 from grainflow_gpuworker.run.interruptions import Interruption
 from grainflow_gpuworker.run.jobs import Arguments, Failure, LoadedJob, Rejected, Slice
 from grainflow_gpuworker.run.packing import ResultPacker
-from grainflow_gpuworker.run.progress import Reports
 from grainflow_gpuworker.run.stages import History, Stager, check_loaded
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import current, failures, payloads, values

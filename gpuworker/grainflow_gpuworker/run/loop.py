@@ -19,17 +19,17 @@ from grainflow_gpuworker.host import launch
 from grainflow_gpuworker.host.cache import Cache
 from grainflow_gpuworker.host.nvml import UNNAMED
 from grainflow_gpuworker.host.progress import JOB, RESULT_THREAD, ProgressPage
+from grainflow_gpuworker.models.kept import KeptValues
+from grainflow_gpuworker.models.reports import Reports
 from grainflow_gpuworker.run import compiling, forks
 from grainflow_gpuworker.run.fair_share import FairShare
 from grainflow_gpuworker.run.fetcher import Fetcher
 from grainflow_gpuworker.run.inbox import Inbox
 from grainflow_gpuworker.run.jobs import ActiveBatch, LoadedJob, Slice
-from grainflow_gpuworker.run.kept import KeptValues
 from grainflow_gpuworker.run.lanes import Runner
 from grainflow_gpuworker.run.output import Output
 from grainflow_gpuworker.run.overlap import ResultThread, StallMeter
 from grainflow_gpuworker.run.packing import ResultPacker
-from grainflow_gpuworker.run.progress import Reports
 from grainflow_gpuworker.run.reporting import Reporter
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_gpuworker.surroundings.clients import Surroundings

@@ -26,6 +26,7 @@ Name = Annotated[str, Meta(max_length=limits.NAME_CHARACTERS)]
 Lanes = Annotated[int, Meta(ge=0, le=limits.LANES)]
 Labels = Annotated[dict[Name, Name], Meta(max_length=limits.LABELS)]
 Features = Annotated[tuple[Name, ...], Meta(max_length=64)]  # what a peer can do that 0.1.0 could not
+KeptNames = Annotated[tuple[Name, ...], Meta(max_length=limits.KEPT_LISTED)]
 Ranges = list[tuple[Index, Index]]
 
 
@@ -238,12 +239,9 @@ class JobSpec(Struct, array_like=True, frozen=True):
     settings: bytes = b""  # what the script has set in its process, such as `sys.argv`; the broker only passes it on
     isolate: bool = False  # it gets worker processes of its own
     id: Id = 0  # the client's own for the job, if it takes direct links
-    returns_errors: bool = False
     has_listener: bool = False  # its client wants every `gf.report`, and not only the latest
     cancel_grace_s: Seconds | None = None
-    keeps: Annotated[
-        tuple[Name, ...], Meta(max_length=limits.KEPT_LISTED)
-    ] = ()  # the `gf.keep` functions that it names
+    keeps: KeptNames = ()  # the `gf.keep` functions that it names
     tunes_group: bool = False  # each worker chooses how many grains a call gets, and `group` is 1
 
     @property
@@ -587,7 +585,7 @@ class KeptValue(Struct, array_like=True, frozen=True):
     label: Name  # that, with the arguments
     load_s: Seconds
     left_s: Seconds | None  # until it is dropped; None: it is in use, or has no limit
-    functions: Annotated[tuple[Name, ...], Meta(max_length=limits.KEPT_LISTED)]  # of the jobs that have used it
+    functions: KeptNames  # of the jobs that have used it
 
 
 class Kept(Message):

@@ -16,7 +16,7 @@ from grainflow_gpuworker.run import forks
 from grainflow_gpuworker.run.jobs import LoadedJob
 from grainflow_gpuworker.run.workspaces import Workspaces
 from grainflow_protocol import classes, current
-from grainflow_protocol.keeping import Request, surroundings_of
+from grainflow_protocol.script.keeping import Request, surroundings_of
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.messages import KeptValue, plain_text
 

@@ -1,0 +1,1 @@
+"""What a worker does for models and trials: kept values, batch sizes and reports."""
