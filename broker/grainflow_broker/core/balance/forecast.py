@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable
 from functools import cached_property
+from statistics import median
 
 from grainflow_broker.core.state.model import Assignment, Job, Round
 
@@ -15,6 +16,7 @@ _FEW_WORKERS = 16  # for these, a forecast is made afresh each time
 _SAMPLED_WORKERS = 32
 _TURN_S = 0.04  # a typical one, on a worker that jobs share
 _SERVE_S = 1e-4  # about what the broker spends on a batch
+_SLOWEST_BROKER = 5  # times that
 
 
 def sweep_s(workers: int) -> float:
@@ -48,6 +50,9 @@ class Forecast:
         self.assignments = job.working()
         self.lanes = sum(assignment.lanes for assignment in self.assignments)
         self.sweep_s = sweep_s(len(self.assignments))
+        if len(self.assignments) > _SAMPLED_WORKERS:  # a broker that is short of CPU time shows in the latencies
+            latency_s = median(each.timing.latency_s for each in self.assignments)
+            self.sweep_s = min(max(self.sweep_s, 2 * latency_s), _SLOWEST_BROKER * self.sweep_s)
         self._uses_left = len(self.assignments) - _FEW_WORKERS
         self.usual_pace = usual_pace(self.assignments)
         self._laggards: list[tuple[float, int, Assignment]] | None = None

@@ -191,6 +191,9 @@ class Dispatcher:
             if not job.grains.unsent or not self._send_batch(assignment, demand.round, demand.forecast(now_s), now_s):
                 demand.wants_work[assignment] = None
                 return
+            if len(share.sent) == 1 and len(self._woken) > _FED_AT_ONCE:
+                self.wake(assignment)  # its second batch can wait until the others have their first
+                return
 
     def _feed_unproven(self, assignment: Assignment, demand: _Demand, now_s: float) -> None:
         """Have a worker load the job if there is something for it, or give one that keeps failing its trial."""
