@@ -35,16 +35,8 @@ def _echo(port, keys):
         socket.send_multipart([socket.recv_multipart()[0], name])
 
 
-def _mirror(port, keys):
-    """Sends each frame back without copying it. An empty one asks for its name."""
-    socket, name = _connect(zmq.Context(), port, keys), multiprocessing.current_process().name.encode()
-    while True:
-        sender, frame = socket.recv_multipart(copy=False)
-        socket.send_multipart([sender, frame if len(frame) else name], copy=False)
-
-
 @contextlib.contextmanager
-def _proxied(serve, workers, encrypted, in_python):
+def _proxied(workers, encrypted, in_python):
     """A client's socket. The proxy is libzmq's own, or else a Python loop that only forwards."""
     spawn = multiprocessing.get_context("spawn")
     keys = zmq.curve_keypair() if encrypted else None
@@ -53,7 +45,7 @@ def _proxied(serve, workers, encrypted, in_python):
     processes[0].start()
     front, back = ours.recv()
     for _ in range(workers):
-        processes.append(spawn.Process(target=serve, args=(back, keys), daemon=True))
+        processes.append(spawn.Process(target=_echo, args=(back, keys), daemon=True))
         processes[-1].start()
     with zmq.Context() as context, _connect(context, front, keys) as socket:
         try:
@@ -75,20 +67,5 @@ def _exchange(socket, count, message=b"x"):
 @contextlib.contextmanager
 def echo_cluster(workers, *, encrypted=False, in_python=False):
     """Gives a function that sends n small messages through a proxy, one to each worker in turn, and awaits them."""
-    with _proxied(_echo, workers, encrypted, in_python) as socket:
+    with _proxied(workers, encrypted, in_python) as socket:
         yield functools.partial(_exchange, socket)
-
-
-@contextlib.contextmanager
-def mirror_cluster(workers, *, encrypted=False, in_flight=8):
-    """Gives a generator function that sends arrays through a proxy and back, each as one frame that is not copied."""
-    with _proxied(_mirror, workers, encrypted, in_python=False) as socket:
-
-        def mirror(arrays):
-            for sent in range(len(arrays) + in_flight):
-                if sent >= in_flight:
-                    yield socket.recv(copy=False)
-                if sent < len(arrays):
-                    socket.send(arrays[sent], copy=False)
-
-        yield mirror
