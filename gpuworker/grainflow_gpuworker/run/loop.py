@@ -54,6 +54,7 @@ _ORPHAN_S = 1.0  # how long a grain may go on after its link has gone
 _TIDY_AFTER_S = 1.0
 _SLOW_SETUP_S = 0.5
 _LONGEST_TICK_S = 0.3
+_BRIEF_GRAIN_S = 0.002
 
 clock = time.perf_counter
 
@@ -235,7 +236,7 @@ class Worker:
     def _run_slice(self, batch: ActiveBatch, runner: Runner, lane: int) -> None:
         slice = self._fair_share.begin(batch, clock(), may_be_long=not self._is_gpu or batch.job.waits_for_device)
         slice.lane = runner.lane
-        if self._transfers.transfers:
+        if self._transfers.transfers and not 0 < batch.job.pace_s < _BRIEF_GRAIN_S:
             self._pump.hand_over()  # or a report would wait for a tick, and its link would seem slow
         self._pump.lock.release()
         runner.run(slice)
