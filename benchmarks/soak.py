@@ -30,14 +30,15 @@ SILENCE_S = 2  # faults last up to twice this, so some are ridden out and some b
 MEAN_GAP_S = 1.5
 CALM_S = 90
 CLIENTS = 4
-PROCESSES_BY_HOST = (1, 1, 2)
+# Each host's processes and settings: shared memory, a direct link that it dials, and one that it accepts.
+HOSTS = (1, {}), (1, {"GRAINFLOW_DIRECT": "tcp", "GRAINFLOW_GANG_LISTEN": "off"}), (2, {"GRAINFLOW_DIRECT": "tcp"})
 FAULTS = {
     "broker": ["kill", "kill", "freeze", "partition"],
     "host": [
-        *("kill", "drain", "freeze", "partition", "partition"),
+        *("kill", "drain", "freeze", "partition", "partition", "firewall", "firewall"),
         *("kill a worker", "kill a worker", "terminate a worker", "freeze a worker"),
     ],
-    "client": ["kill", "freeze", "freeze", "partition", "partition"],
+    "client": ["kill", "freeze", "freeze", "partition", "partition", "firewall"],
 }
 
 
@@ -89,6 +90,16 @@ class Node:
         self._network.unplug(self.name)
         return lambda: self._network.plug(self.name)
 
+    def firewall(self, draw):
+        """It can reach only the broker, so its direct links go silent."""
+        self._network.confine(self.name, f"to {self.broker_address}")
+        return lambda: self._network.release(self.name)
+
+    def segments(self):
+        """How many of shared memory its processes have."""
+        maps = [Path(f"/proc/{pid}/maps").read_text() for pid in self._network.pids(self.name)]
+        return sum(text.count("memfd:grainflow-link") for text in maps)
+
     def kill_a_worker(self, draw):
         _signal(self._some_worker(draw), signal.SIGKILL)
         return lambda: None  # its supervisor restarts it
@@ -114,19 +125,21 @@ def _signal(worker, number):
 
 
 def start_nodes(network, folder, draw, stack):
-    def start(node, command):
+    def start(node, command, settings=None):
         stack.callback(node.stop)
-        node.begin(command, environment)
+        node.broker_address = broker.address
+        node.begin(command, environment | (settings or {}))
         return node
 
     broker = Node(network, "broker", "broker0", folder)
     address = f"tcp://{broker.address}:7555"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GRAINFLOW_")}
     environment |= {"GRAINFLOW_ADDRESS": address, "GRAINFLOW_TOKEN": new_token()}
+    environment |= {"GRAINFLOW_COPY_FILES": "1", "GRAINFLOW_CACHE": "200MB", "TMPDIR": str(folder)}
     nodes = [start(broker, lambda: ["-m", "grainflow", "broker", "--bind", address, "--silence", SILENCE_S])]
-    for number, count in enumerate(PROCESSES_BY_HOST):
+    for number, (count, settings) in enumerate(HOSTS):
         command = ["-m", "grainflow", "worker", "--device", "cpu", "--procs", count, "--name", f"host{number}"]
-        nodes.append(start(Node(network, "host", f"host{number}", folder), command.copy))
+        nodes.append(start(Node(network, "host", f"host{number}", folder), command.copy, settings))
     script = Path(__file__).with_name("soak_client.py")
     for number in range(CLIENTS):
         nodes.append(start(Node(network, "client", f"client{number}", folder), lambda: [script, draw.getrandbits(32)]))
@@ -186,6 +199,16 @@ def finish(clients):
     ]
 
 
+def leaks(hosts):
+    """Once the clients have left, no host may keep shared memory."""
+    deadline_s = time.monotonic() + CALM_S
+    while hosts and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a worker has just been replaced
+            hosts = [host for host in hosts if host.segments()]
+    return [f"{host.name} still has shared memory" for host in hosts]
+
+
 def print_counts(title, counts):
     print(f"{counts.total():6,} {title}")
     for name, count in sorted(counts.items()):
@@ -207,6 +230,7 @@ def main():
         clients = [node for node in nodes if node.role == "client"]
         faults, ended = inflict(nodes, random.Random(arguments.seed), arguments.seconds, journal)
         problems = [f"{name} ended by itself" for name in ended] + finish(clients)
+        problems += leaks([node for node in nodes if node.role == "host"])
 
     answers = [answer for client in clients for answer in answers_of(client)]
     problems += [f"a wrong answer from {kind}" for kind, verdict, _ in answers if verdict != "right"]

@@ -7,9 +7,11 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import zlib
+from pathlib import Path
 
 import numpy
 
@@ -62,6 +64,41 @@ def check_arrays(client, draw):
     items = [numpy.frombuffer(draw.randbytes(draw.choice([100, 100_000, 3_000_000])), "u1") for _ in range(12)]
     results = client.map(slowly(numpy.invert, 0.02), items)
     return all(numpy.array_equal(result, ~item) for result, item in zip(results, items, strict=True))
+
+
+def check_stream_of_arrays(client, draw):
+    items = [numpy.frombuffer(draw.randbytes(draw.choice([300_000, 12_000_000])), "u1") for _ in range(4)] * 10
+    results = client.imap(numpy.invert, iter(items))
+    return all(numpy.array_equal(result, ~item) for result, item in zip(results, items, strict=True))
+
+
+class Counter(gf.Grain):
+    def init(self):
+        self.counts = self.item.copy()
+
+    def input(self):
+        self.counts += 1
+
+    def result(self):
+        return self.counts
+
+
+def check_rounds_of_arrays(client, draw):
+    items = [numpy.frombuffer(draw.randbytes(500_000), "u1") for _ in range(8)]
+    with client.job(Counter, items) as job:
+        return all(numpy.array_equal(job.run().results, numpy.add(items, step, dtype="u1")) for step in range(1, 16))
+
+
+def check_files(client, draw):
+    def reverse(file):
+        Path(gf.output(f"{file.name}.out")).write_bytes(Path(file).read_bytes()[::-1])
+
+    with tempfile.TemporaryDirectory() as folder:
+        contents = {Path(folder, str(at)): draw.randbytes(draw.choice([100, 6_000_000])) for at in range(4)}
+        for path, data in contents.items():
+            path.write_bytes(data)
+        client.map(reverse, list(map(gf.File, contents)), outputs=folder)
+        return all(path.with_suffix(".out").read_bytes() == data[::-1] for path, data in contents.items())
 
 
 def check_errors(client, draw):

@@ -33,7 +33,6 @@ class End:
     def arrive(self, frame):
         if self.is_open and self.is_whole:
             for message, payload in self.link.receive(frame):
-                self.links.carried += bool(payload)
                 self.links.listener.on_direct(self.peer, message, payload)
             self.links.serve()
 
@@ -59,7 +58,6 @@ class Links:
     def __init__(self, owner, id, host=None):
         self.ends = {}
         self.listener = None
-        self.carried = 0  # payloads that have arrived
         self._owner, self._id, self._host = owner, id, host
         self._is_closed = False
 

@@ -47,6 +47,12 @@ class Network:
             _ip("-n", self._prefix + name, "rule", "add", "priority", "1", *selector.split(), "lookup", "main")
         _ip("-n", self._prefix + name, "rule", "add", "priority", "2", "prohibit")
 
+    def release(self, name):
+        """Undo `confine`."""
+        rules = _ip("-n", self._prefix + name, "rule", "list").splitlines()
+        for priority in [priority for rule in rules if (priority := rule.partition(":")[0]) in ("1", "2")]:
+            _ip("-n", self._prefix + name, "rule", "delete", "priority", priority)
+
     def pids(self, name):
         return [int(pid) for pid in _ip("netns", "pids", self._prefix + name).split()]
 
