@@ -16,6 +16,7 @@ from .status import ILLEGAL_ADDRESS, INVALID_VALUE, OUT_OF_MEMORY, CudaError
 
 ALIGNMENT = 512
 RUBBISH = 0xCD  # far from any sensible value, as a float or an integer
+RUBBISH_BYTES = 16 << 20  # at each end of a block, since filling gigabytes would take seconds
 PINNED = -1  # in place of a device number
 NO_ACCESS = 0
 
@@ -112,7 +113,7 @@ def _guarded_rubbish(size: int) -> np.ndarray:
         raise CudaError(OUT_OF_MEMORY)
     start = (guard - size) // ALIGNMENT * ALIGNMENT
     data = pages[start : start + size]
-    data.fill(RUBBISH)
+    data[:RUBBISH_BYTES] = data[-RUBBISH_BYTES:] = RUBBISH
     return data
 
 

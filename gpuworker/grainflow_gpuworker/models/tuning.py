@@ -1,23 +1,26 @@
 """Finds how many items one call of a function should get on this device, for `vectorize="auto"`. No I/O, no clock.
 
 It keeps the best size so far, and now and then tries a neighbour. A neighbour that is faster takes its place, and the
-search goes on that way at once. Each one that is not makes the next try come later.
+search goes on that way at once. Each one that is not makes the next try come later. Time is counted in periods, each
+of which measures one size.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 
 from grainflow_protocol.wire import limits
 
-_PERIOD_S = 0.01  # a size is timed for at least this long
+_PERIOD_S = 0.01
 _PERIOD_CALLS = 2
 _LONG_CALL_S = 1.0  # longer calls make workers finish apart, so they must gain more
 _GAIN_UP, _GAIN_DOWN, _GAIN_WHEN_LONG = 1.01, 1.05, 1.1
-_LARGE_GAIN = 1.7  # the cost of a call is still mostly fixed, so the next step is longer
-_CLOSEST = 1.04  # no size is tried that is nearer than this to the best
-_LONGEST_WAIT = 64  # periods
-_FIRST_PATIENCE, _MOST_PATIENCE = 16, 4096  # periods, before a size that ran out of memory is tried again
+_LARGE_GAIN = 1.8  # the cost of a call is still mostly fixed, so the next step is longer
+_WORTH_A_RISK = 1.03  # the expected gain for which a size is tried that may not fit
+_LONGEST_WAIT = 64
+# Until a size that ran out of memory is tried again: one that used to fit, and one that never has.
+_PATIENCE_IF_FITTED, _PATIENCE, _MOST_PATIENCE = 16, 64, 4096
 
 
 class Tuner:
@@ -26,18 +29,15 @@ class Tuner:
     def __init__(self) -> None:
         self.best = self.size = 1  # `size` is for the next call
         self._rate = 0.0  # items a second, at the best size
-        self._too_large = limits.VECTORIZE + 1
+        self._elasticity = 1.0  # the rate has lately grown as this power of the size
+        self._too_large: int | None = None
         self._most = limits.VECTORIZE
-        self._patience, self._forget_in = _FIRST_PATIENCE, 0
+        self._patience, self._doubt_in = _PATIENCE, 0
         self._is_rising = True
         self._wait, self._try_in = 1, 0
         self._times: list[float] = []
         self._total_s = 0.0
         self._lock = threading.Lock()
-
-    @property
-    def is_trying(self) -> bool:
-        return self.size != self.best
 
     def size_for(self, available: int) -> int:
         """How many of these items the next call gets."""
@@ -46,6 +46,8 @@ class Tuner:
     def observe(self, count: int, seconds: float) -> None:
         """A call has returned."""
         with self._lock:
+            if self._too_large is not None and count >= self._too_large:
+                self._too_large, self._patience = None, _PATIENCE
             if count == self.size:
                 self._times.append(seconds)
                 self._total_s += seconds
@@ -55,9 +57,10 @@ class Tuner:
     def ran_out(self, count: int) -> None:
         """A call with this many items has run out of memory."""
         with self._lock:
-            self._too_large, self._forget_in = min(count, self._too_large), self._patience
+            self._too_large, self._doubt_in = min(count, self._too_large or count), self._patience
             if count <= self.best:  # memory has shrunk, or the items have grown, so it waits before it grows again
-                self.best, self._rate, self._try_in = max(count // 2, 1), 0.0, _FIRST_PATIENCE // 4
+                self.best, self._rate, self._elasticity = max(count // 2, 1), 0.0, 1.0
+                self._try_in, self._doubt_in = _PATIENCE_IF_FITTED // 4, _PATIENCE_IF_FITTED
             self._is_rising = True
             self._use(self.best)
 
@@ -72,37 +75,41 @@ class Tuner:
     def _end_period(self) -> None:
         first_s, calls = self._times[0], len(self._times)
         rest_s = (self._total_s - first_s) / (calls - 1)
-        call_s = rest_s if first_s > 2 * rest_s else self._total_s / calls  # libraries warm up for each new shape
+        call_s = rest_s if first_s > 1.3 * rest_s else self._total_s / calls  # libraries warm up for each new shape
         rate = self.size / max(call_s, 1e-9)
-        if not self.is_trying:
+        if self.size == self.best:
             self._rate = (self._rate + rate) / 2 if self._rate else rate
             self._rest()
             return
-        needed = _GAIN_DOWN if not self._is_rising else _GAIN_WHEN_LONG if call_s > _LONG_CALL_S else _GAIN_UP
-        if (gain := rate / self._rate) >= needed:
-            self.best, self._rate, self._wait = self.size, rate, 1
-            self._try_next(4 if gain > _LARGE_GAIN and self._is_rising else 2)
-        else:
+        needed = _GAIN_DOWN if self.size < self.best else _GAIN_WHEN_LONG if call_s > _LONG_CALL_S else _GAIN_UP
+        if (gain := rate / self._rate) < needed:
             self._turn()
+            return
+        self._elasticity = min(math.log(gain, self.size / self.best), 1.0) if self.size > self.best else 1.0
+        self.best, self._rate, self._wait = self.size, rate, 1
+        self._try_next(4 if 2**self._elasticity > _LARGE_GAIN else 2)
 
     def _rest(self) -> None:
-        self._forget_in -= 1
-        if self._forget_in == 0:  # whatever took the memory may have gone
-            self._too_large, self._patience = limits.VECTORIZE + 1, min(2 * self._patience, _MOST_PATIENCE)
-            self._is_rising, self._try_in = True, 0
-        self._try_in -= 1
-        if self._try_in < 0:
+        self._try_in, self._doubt_in = self._try_in - 1, self._doubt_in - 1
+        if self._too_large is not None and self._doubt_in <= 0:  # whatever took the memory may have gone
+            self._doubt_in = self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            self._is_rising = True
+            self._use(min(self._too_large, 2 * self.best, self._most))
+        elif self._try_in < 0:
             self._try_next(2)
         else:
             self._use(self.best)
 
     def _try_next(self, factor: int) -> None:
         best = self.best
-        size = min(best * factor, (best + self._too_large) // 2, self._most) if self._is_rising else best // 2
-        if size and max(size / best, best / size) >= _CLOSEST:
-            self._use(size)
-        else:
+        size = min(best * factor, self._most) if self._is_rising else best // 2
+        if self._too_large is not None and size >= self._too_large:
+            size = (best + self._too_large) // 2
+            size = size if (size / best) ** self._elasticity >= _WORTH_A_RISK else best
+        if size in (0, best):
             self._turn()
+        else:
+            self._use(size)
 
     def _turn(self) -> None:
         self._is_rising = not self._is_rising

@@ -149,9 +149,10 @@ class TunedCaller:
             tuner.observe(count, time.perf_counter() - slice.compile_s - began_s)
             return results, count
         # Outside the `except`, whose traceback holds the failed call's arrays.
-        self._collect()
-        if count <= tuner.best and self._make_room():  # a mere trial is not worth another job's model
-            return [], count
+        if count <= tuner.best:  # a mere trial is not worth a collection, or another job's model
+            self._collect()
+            if self._make_room():
+                return [], count
         tuner.ran_out(count)
         return [], tuner.best
 
