@@ -103,7 +103,7 @@ class Scheduler:
         self._lifecycle.check_deferred(now_s)
         if self.cluster.environments.changed:
             self._provisioner.tell_supervisors(now_s)
-        if self._gangs.started:
+        if self._lifecycle.ended_gangs:
             self._gangs.restart_after_failures(now_s)
         if self.placement.is_active and self.placement.is_due:
             self._assigner.place(now_s)

@@ -61,13 +61,16 @@ class Assigner:
         """Review the job if a worker should now be left out, or let back in."""
         exclusions = fitness.exclusions(job, now_s)
         if any(assignment.admission.exclusion is not exclusion for assignment, exclusion in exclusions.items()):
-            self.review(job, now_s)
+            self._apply(job, exclusions)
 
     def review(self, job: Job, now_s: float) -> None:
         """Call when one of the job's workers has come, gone or been blocked."""
+        self._apply(job, fitness.exclusions(job, now_s))
+
+    def _apply(self, job: Job, exclusions: dict[Assignment, Exclusion | None]) -> None:
         job.forget_plan()
         self._placement.set_due(True)
-        for assignment, exclusion in fitness.exclusions(job, now_s).items():
+        for assignment, exclusion in exclusions.items():
             if exclusion is not None and assignment.admission.exclusion is None and assignment.share.sent:
                 assignment.worker.send(Recall(job.handle))
             assignment.admission.exclude(exclusion)

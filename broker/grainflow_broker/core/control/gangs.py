@@ -28,7 +28,6 @@ class Gangs:
         reports: Reports,
         departures: Departures,
     ) -> None:
-        self.started: list[Gang] = []
         self._departures = departures
         self._paces = cluster.paces
         self._queue = queue
@@ -55,7 +54,6 @@ class Gangs:
             if sum(self._inputs.prepare(each, round, rank, rank + 1) > rank for rank, each in ranks) < len(ranks):
                 continue
             gang.start(chosen, now_s)
-            self.started.append(gang)
             for rank, assignment in ranks:
                 assignment.start_clocks(now_s)
                 job.grains.dispatch(assignment.share, 0, rank, rank + 1, now_s)
@@ -63,8 +61,7 @@ class Gangs:
 
     def restart_after_failures(self, now_s: float) -> None:
         """Ranks that were broken off leave process groups and communicators behind, which would fail the next gang."""
-        for gang in [gang for gang in self.started if not gang.job.is_open]:
-            self.started.remove(gang)
+        for gang in self._lifecycle.take_ended_gangs():
             has_run = len(gang.cards) == gang.spec.size
             for rank in gang.ranks if has_run and gang.job.past[-1].state != "done" else ():
                 # Another job's state is worth more than that, unless it can be rebuilt.

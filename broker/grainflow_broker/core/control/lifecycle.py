@@ -10,7 +10,7 @@ from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.inputs import InputCache, drop_stray_blocks
 from grainflow_broker.core.control.stopping import Stopper
 from grainflow_broker.core.placement.placement import Placement
-from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Client, Cluster, Job, Round
+from grainflow_broker.core.state.model import AWAIT_RETURN_S, Assignment, Client, Cluster, Gang, Job, Round
 from grainflow_protocol.errors import ProtocolError
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
@@ -32,6 +32,7 @@ class JobLifecycle:
         grace_s: float,
     ) -> None:
         self.suspended: dict[tuple[int, int], tuple[Job, float]] = {}  # by the ids of client and job, with a deadline
+        self.ended_gangs: list[Gang] = []
         self._cluster = cluster
         self._inputs = inputs
         self._assets = assets
@@ -83,6 +84,12 @@ class JobLifecycle:
         for assignment in job.assignments.values():
             self._stopper.close_job(assignment, now_s)
         self._cluster.remove_job(job)
+        if job.gang is not None:
+            self.ended_gangs.append(job.gang)
+
+    def take_ended_gangs(self) -> list[Gang]:
+        gangs, self.ended_gangs = self.ended_gangs, []
+        return gangs
 
     # Rounds
 
