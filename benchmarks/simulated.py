@@ -20,9 +20,8 @@ def large_cluster():
     """The broker is charged the CPU time that its scheduler takes here. Sockets and encryption are not in that."""
     draw = random.Random(0)
     world = cases.cluster([draw.uniform(0.0002, 0.0007) for _ in range(1000)], charges_broker=True)
-    gc.disable()  # the broker would be charged for collecting the objects of all the workers
+    gc.set_threshold(10_000, 10, 1000)  # full collections of so large a world would take most of the time
     outcomes = cases.play(world, Work(10_000_000, stride=64), 2)
-    gc.enable()
     for number, outcome in enumerate(outcomes, 1):
         report(f"1,000 workers, 10,000,000 grains: round {number}", f"{outcome.ratio:.3f}", 1.03, outcome.ratio <= 1.03)
     batches = world.broker.scheduler.dispatcher.batch_count

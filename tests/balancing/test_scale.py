@@ -9,7 +9,7 @@ from simulator import Work, cases
 from simulator.network import Broker
 
 
-def calls_per_worker(workers, cost, monkeypatch):
+def calls_per_worker(workers, cost, source, monkeypatch):
     """In two rounds, with the same work for each worker."""
     calls = 0
 
@@ -29,14 +29,16 @@ def calls_per_worker(workers, cost, monkeypatch):
     world.is_checked = False
     with monkeypatch.context() as patch:
         patch.setattr(Broker, "_serve", serve)
-        outcomes = cases.play(world, Work(20 * workers, cost), 2)
+        outcomes = cases.play(world, Work(20 * workers, cost), 2, source=source)
     assert outcomes[-1].ratio < 1.35  # a round is only 20 grains long
     return calls / workers
 
 
-@pytest.mark.parametrize("cost", [lambda index: 1, lambda index: 1 + index // 100 % 2], ids=["even", "uneven"])
-def test_the_scheduler_s_work_for_each_worker_does_not_grow_with_their_number(cost, monkeypatch):
-    assert calls_per_worker(160, cost, monkeypatch) < 1.2 * calls_per_worker(20, cost, monkeypatch)
+@pytest.mark.parametrize(
+    ("cost", "source"), [(lambda index: 1, list), (lambda index: 1 + index // 100 % 2, range)], ids=["items", "uneven"]
+)
+def test_the_scheduler_s_work_for_each_worker_does_not_grow_with_their_number(cost, source, monkeypatch):
+    assert calls_per_worker(160, cost, source, monkeypatch) < 1.2 * calls_per_worker(20, cost, source, monkeypatch)
 
 
 def test_a_very_slow_worker_among_many_gives_back_its_first_batch():

@@ -1,5 +1,6 @@
 """The broker's shell and each peer's dialer, over wires with latency and bandwidth."""
 
+import gc
 import time
 import zlib
 from collections import deque
@@ -36,6 +37,8 @@ class Broker:
         self._is_busy = False
         if world.broker is not self or not self._waiting:
             return
+        if world.charges_broker:
+            gc.disable()  # or the broker would be charged for collecting the objects of all the workers
         began_s = self._clock()
         for _ in range(min(len(self._waiting), _FRAMES_PER_PASS)):
             method, arguments = self._waiting.popleft()
@@ -43,7 +46,8 @@ class Broker:
         output = scheduler.take_output(world.now_s)
         tick_s = scheduler.tick_s(world.now_s)
         self.cpu_s += (spent_s := self._clock() - began_s)
-        if spent_s:
+        if world.charges_broker:
+            gc.enable()
             self._is_busy = True
             world.after(spent_s, self._send, output)
             world.after(spent_s, self._serve)

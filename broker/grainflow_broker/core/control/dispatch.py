@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 from grainflow_broker.core.balance import batches, blame, retries, shares, stealing, trials
 from grainflow_broker.core.balance.forecast import Forecast
@@ -11,7 +12,7 @@ from grainflow_broker.core.control.inputs import InputCache, pull_items
 from grainflow_broker.core.state.grains import SentBatch
 from grainflow_broker.core.state.model import Assignment, Job, Round
 from grainflow_broker.core.state.readiness import Stage
-from grainflow_protocol.wire.messages import Batch, Prepare, Recall
+from grainflow_protocol.wire.messages import Batch, BlobKind, Prepare, Recall
 from grainflow_protocol.wire.spans import Span
 
 _READ_AHEAD_S = 0.1
@@ -163,7 +164,10 @@ class Dispatcher:
             trials.start_in_stream(job, demand.round.started_s, now_s)
         # Where the fastest workers find nothing to take from others, the slower would not either.
         tries = _FRUITLESS_TRIES
-        for assignment in sorted(demand.wants_work, key=lambda each: _feeding_order(each, now_s)):
+        waiting: Iterable[Assignment] = demand.wants_work
+        if job.blobs.pulls and not demand.round.failures.retrying:
+            waiting = itertools.filterfalse(_awaits_items, waiting)
+        for assignment in sorted(waiting, key=lambda each: _feeding_order(each, now_s)):
             if tries or assignment.share.queue or demand.round.failures.retrying:
                 before = self.batch_count
                 self._feed(assignment, now_s)
@@ -419,6 +423,12 @@ def _front(assignment: Assignment) -> Span | None:
     if assignment.job.spec.speculate:
         assignment.job.grains.drop_delivered(assignment.share)
     return assignment.share.queue[0] if assignment.share.queue else None
+
+
+def _awaits_items(assignment: Assignment) -> bool:
+    """Whether its next items have been asked for and have not come, so that those of others are no news for it."""
+    queue, blobs = assignment.share.queue, assignment.job.blobs
+    return bool(queue) and (BlobKind.ITEMS, queue[0][0]) in blobs.pulls and blobs.blocks.find(queue[0][0]) is None
 
 
 def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:

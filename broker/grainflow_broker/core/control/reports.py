@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import itemgetter
+
 from grainflow_broker.core.control import migration, records
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.faults import Faults
@@ -13,6 +16,8 @@ from grainflow_protocol.wire import limits
 from grainflow_protocol.wire.link import Payload, payload_bytes
 from grainflow_protocol.wire.messages import Folded, Report, Results
 from grainflow_protocol.wire.spans import Span
+
+_SECONDS = itemgetter(2)  # of a sample
 
 
 class Reports:
@@ -26,7 +31,7 @@ class Reports:
         if (batch := share.sent.get(report.batch)) is None:
             return
         round, is_current = batch.round, batch.round is job.round
-        ran, grains, seconds = _joined(report.ran)
+        (ran, grains), seconds = _joined(report.ran), sum(map(_SECONDS, report.ran), 0.0)
         self._dispatcher.note_report(assignment, is_on_round=is_current)
         keep = bool(report.returned) and assignment.keeps_returned_grains
         keep = keep and report.returned[0][0] not in round.failures.retrying
@@ -85,7 +90,7 @@ class Reports:
         self, assignment: Assignment, round: Round, spans: list[Span], payload: Payload, *, on_device: bool
     ) -> None:
         job = assignment.job
-        if (grains := job.grains.deliver(assignment.share, spans)) is None:
+        if (grains := job.grains.deliver(assignment.share, _joined(spans)[0] if len(spans) > 1 else spans)) is None:
             self._dispatcher.note_requeued(job)
             return
         size = payload_bytes(payload)
@@ -99,19 +104,17 @@ class Reports:
             job.results.last_step.keep(results, payload)
 
 
-def _joined(samples: list[Sample]) -> tuple[list[Span], int, float]:
-    """The samples' ranges with neighbours made one, their grains and their seconds."""
+def _joined(ranges: Sequence[Span] | Sequence[Sample]) -> tuple[list[Span], int]:
+    """The ranges with neighbours made one, and their grains. A long batch has many, and they usually make one."""
     spans: list[Span] = []
-    if not samples:
-        return spans, 0, 0.0
-    first = reach = samples[0][0]
-    grains, seconds = 0, 0.0
-    for start, stop, took_s in samples:
-        if start >= stop:
-            raise ProtocolError("a report names an empty range")
-        if start != reach:
+    if not ranges:
+        return spans, 0
+    first = reach = ranges[0][0]
+    grains = 0
+    for each in ranges:
+        if each[0] != reach:
             spans.append((first, reach))
-            first, grains = start, grains + reach - first
-        reach = stop
-        seconds += took_s
-    return [*spans, (first, reach)], grains + reach - first, seconds
+            first, grains = each[0], grains + reach - first
+        if (reach := each[1]) <= each[0]:
+            raise ProtocolError("a report names an empty range")
+    return [*spans, (first, reach)], grains + reach - first
