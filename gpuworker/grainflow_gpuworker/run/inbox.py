@@ -46,7 +46,7 @@ class Inbox:
             case m.Batch():
                 self._fair_share.wake(job, now_s)
                 job.batches.append(batch := ActiveBatch(job, message, now_s))
-                if self.is_draining or not batch.is_wanted or batch.lacks_items:
+                if self.is_draining or not batch.is_wanted or (batch.blocks and batch.lacks_items):
                     self._reporter.give_back(job, now_s, everything=False, batch=batch)
                     return
                 if message.most_group and job.tuner is not None:

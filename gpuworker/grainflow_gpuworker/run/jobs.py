@@ -160,7 +160,7 @@ class ActiveBatch:
     @property
     def lacks_items(self) -> bool:
         """Whether one of its blocks could not be fetched from the client."""
-        return bool(self.blocks) and not all(block.payload for _, _, block in self.blocks)
+        return not all(block.payload for _, _, block in self.blocks)
 
     @property
     def is_wanted(self) -> bool:

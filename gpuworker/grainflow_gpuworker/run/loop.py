@@ -399,6 +399,9 @@ class Worker:
 
     def on_message(self, message: m.Message, payload: Payload) -> None:
         if isinstance(message, m.JobMessage):
+            if not (payload or self._transfers.transfers):
+                self._on_job_message(message, payload)
+                return
             self._transfers.receive(message, payload)
             if self._transfers.transfers:
                 self._pump.wake_background()
