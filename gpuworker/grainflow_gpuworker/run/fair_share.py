@@ -172,12 +172,12 @@ class FairShare:
         return best
 
     def _turn_s(self, weight: float) -> float:
-        """Changing jobs has a cost, so turns grow. They stay no longer than the youngest job has run."""
+        """Changing jobs has a cost, so turns grow. They stay within twice what the youngest job has run."""
         seconds, most = _LONG_TURN_S, weight
         for job, account in self._active.items():
             if account.awaits_turn or job.limit < 1 or job.spec.in_order:
                 return SLICE_S
-            seconds, most = min(seconds, account.run_s), max(most, job.weight)
+            seconds, most = min(seconds, 2 * account.run_s), max(most, job.weight)
         return max(seconds * weight / most, SLICE_S)
 
     def _long_s(self, job: LoadedJob, now_s: float) -> float:

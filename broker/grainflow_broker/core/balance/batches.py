@@ -34,7 +34,8 @@ def wants_more(assignment: Assignment) -> bool:
     if assignment.lanes > 1 and share.sent_grains() < assignment.lanes:
         return True
     if not assignment.pace.is_measured:
-        return False
+        # Where jobs share the worker, one that runs dry loses its turn, so an earlier job's pace has to do.
+        return len(share.sent) == 1 and assignment.pace.is_trusted and share.slowdown() > 1
     if len(share.sent) == 1:
         return True
     work_behind_first = share.sent_work() - next(iter(share.sent.values())).work

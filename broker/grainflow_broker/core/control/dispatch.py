@@ -93,7 +93,12 @@ class Dispatcher:
 
     @property
     def has_unmet_demand(self) -> bool:
-        return any(demand.wants_work for demand in self._demands.values())
+        """Whether an idle worker has found no work. One that is busy is served again when it reports."""
+        for demand in self._demands.values():
+            for at, assignment in enumerate(demand.wants_work):
+                if at > _FRUITLESS_TRIES or not assignment.worker.is_busy:
+                    return True
+        return False
 
     @property
     def has_backlog(self) -> bool:
