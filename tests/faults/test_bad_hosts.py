@@ -204,7 +204,7 @@ def test_a_broker_without_descriptors_says_so_and_recovers(tcp, caplog):
 @pytest.mark.slow
 def test_a_broker_without_memory_says_so_and_goes_on(tcp):
     broker = tcp.start_broker()
-    tcp.start_worker("w")
+    tcp.start_worker("w", GRAINFLOW_DIRECT="off")
     client = tcp.client()
     assert client.map(len, [bytes(20 << 20)]) == [20 << 20]
     process = psutil.Process(broker.pid)

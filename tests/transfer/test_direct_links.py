@@ -100,6 +100,17 @@ def link(worker, client):
     serve_until(lambda: client.board.is_up(WORKER), worker, client)
 
 
+def test_a_silent_client_keeps_its_link_until_it_is_waited_for():
+    with pair(shares=True) as (worker, client):
+        link(worker, client)
+        silent = []
+        worker.board.tick(2 * limits.DIRECT_SILENCE_S, (), silent.append)
+        worker.board.tick(limits.DIRECT_SILENCE_S / 2, [CLIENT], silent.append)
+        assert not silent
+        worker.board.tick(limits.DIRECT_SILENCE_S, [CLIENT], silent.append)
+        assert silent == [CLIENT]
+
+
 def test_a_card_is_no_use_without_the_token():
     with pair(shares=False, clients_token=TOKEN + "?") as (worker, client):
         monitor = worker.board._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)

@@ -101,7 +101,8 @@ class Fetcher:
     def _sleep(self, dialer: Dialer) -> None:
         began_s = time.monotonic()
         zmq.zmq_poll([(descriptor, sockets.READABLE) for descriptor in dialer.descriptors], _TICK_MS)
-        self._links.tick(min(time.monotonic() - began_s, 2 * _TICK_MS / 1000))
+        elapsed_s = min(time.monotonic() - began_s, 2 * _TICK_MS / 1000)
+        self._links.tick(elapsed_s, {client for _, client in self._direct.values()})
 
     def _linked_spec(self, handle: int) -> JobSpec | None:
         """The job's spec, if a direct link to its client is up."""

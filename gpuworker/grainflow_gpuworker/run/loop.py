@@ -316,7 +316,7 @@ class Worker:
         # Time for which a grain held the GIL is not held against a client.
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, _LONGEST_TICK_S), now_s
         if self._links.is_active:
-            self._links.tick(elapsed_s)
+            self._links.tick(elapsed_s, {held.client for held in self._transfers.transfers.values()})
             self._transfers.tick(min(elapsed_s, 3 * BACKGROUND_TICK_S))
         if self._wants_to_leave:
             self._leave()

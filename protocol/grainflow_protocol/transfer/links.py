@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 import zmq
@@ -86,14 +87,18 @@ class DirectLinks:
             self._dialer.serve_too(None)
             board.close()
 
-    def tick(self, elapsed_s: float) -> None:
-        for client, (pause_s, left_s) in self._pauses.items():
-            self._pauses[client] = pause_s, left_s - elapsed_s
+    def tick(self, elapsed_s: float, awaited: Container[int] = ()) -> None:
+        """`awaited` are the clients that owe this worker an answer."""
+        self._pauses = {
+            client: (pause_s, left_s - elapsed_s)
+            for client, (pause_s, left_s) in self._pauses.items()
+            if left_s > -_LONGEST_PAUSE_S  # an old failure does not lengthen the next pause
+        }
         if self._board is not None and self._board.is_empty:
             self.close()
         elif self._board is not None:
             self._dialer.is_flushed = False
-            self._board.tick(elapsed_s, self.give_up)
+            self._board.tick(elapsed_s, awaited, self.give_up)
 
     def give_up(self, client: int) -> None:
         """Drop a link that does not work, and make no other for a while, which is longer each time."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
@@ -149,13 +149,13 @@ class Switchboard:
         for id in list(self._peers):
             self.drop(id)
 
-    def tick(self, elapsed_s: float, on_silent: Callable[[int], None]) -> None:
-        """Only a worker judges silence, since only it waits, and its own grains may hold the GIL for long."""
+    def tick(self, elapsed_s: float, awaited: Container[int], on_silent: Callable[[int], None]) -> None:
+        """Silence counts only while a worker waits, since grains and scripts may both hold the GIL for long."""
         self._beat_in_s -= elapsed_s
         if must_beat := self._beat_in_s <= 0:
             self._beat_in_s = _BEAT_S
         for peer in list(self._peers.values()):
-            peer.silent_s += elapsed_s
+            peer.silent_s += elapsed_s if peer.identity is None or peer.id in awaited else 0.0
             peer.idle_s += elapsed_s
             if not self._is_client and peer.silent_s > limits.DIRECT_SILENCE_S:
                 on_silent(peer.id)
