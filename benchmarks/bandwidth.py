@@ -1,8 +1,8 @@
 """48 arrays of 4 MiB out to two workers and back, with the results kept. A byte counts once for its round trip.
 
 `between_hosts` compares with Dask, MPI and one bare ZeroMQ socket. The client, the broker or scheduler, and each worker
-have a network namespace, made inside the seal. `one_host` compares grainflow's own routes with the copies that the
-client cannot avoid. `compare.py arrays` has the peers on one host.
+have a network namespace, made inside the seal. `one_host` compares grainflow's own routes with the bare copies that
+shared memory takes. `compare.py arrays` has the peers on one host.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from statistics import median
 from unittest import mock
 
 import numpy as np
+import psutil
 import sealed
 from common import Network, main, report, tcp_cluster
 from comparison.grains import no_op
@@ -31,16 +32,32 @@ PORT = 7555
 ROLE = "--role"  # how this script is started on a host
 
 
-def rates(mapper):
-    """MB/s of each trial, after one that warms up and is checked."""
+def cpu_seconds():
+    """Of every process in the seal."""
+    return sum(sum(process.info["cpu_times"][:2]) for process in psutil.process_iter(["cpu_times"]))
+
+
+def measure(mapper):
+    """The median MB/s of the trials, and their CPU seconds per GB. One before them warms up, and is checked."""
     items = [np.random.default_rng(seed).random(ARRAY_BYTES // 8) for seed in range(ARRAYS)]
     assert all(np.array_equal(np.frombuffer(got), item) for got, item in zip(mapper(items), items, strict=True))
-    found, until_s = [], time.perf_counter() + TRIAL_S
+    rates, before_s, until_s = [], cpu_seconds(), time.perf_counter() + TRIAL_S
     while (began_s := time.perf_counter()) < until_s:
         results = mapper(items)
-        found.append(ARRAYS * ARRAY_BYTES / 1e6 / (time.perf_counter() - began_s))
+        rates.append(ARRAYS * ARRAY_BYTES / 1e6 / (time.perf_counter() - began_s))
         del results
-    return found
+    return median(rates), (cpu_seconds() - before_s) / (len(rates) * ARRAYS * ARRAY_BYTES / 1e9)
+
+
+def compare(case, pairs, target=None):
+    """Each pair has our figures and the other's, from one pass."""
+    ratio = median(ours[0] / other[0] for ours, other in pairs)
+    (our_rate, our_cpu), (rate, cpu) = np.median(pairs, axis=0)
+    figure = f"{ratio:.2f} ({our_rate:.0f} and {rate:.0f} MB/s; {our_cpu:.2f} and {cpu:.2f} CPU s per GB)"
+    if target is None:
+        print(f"| {case} | {figure} | none | |", flush=True)
+    else:
+        report(case, figure, target, ratio >= target)
 
 
 # What runs on the hosts
@@ -164,9 +181,9 @@ def visit(system):
             stack.callback(server.wait)
             stack.callback(os.killpg, server.pid, signal.SIGKILL)
         done = subprocess.run(client, capture_output=True, text=True, timeout=120)
-    if not (found := re.search(r"rate: (\S+)", done.stdout)):
+    if not (found := re.search(r"figures: (\S+) (\S+)", done.stdout)):
         sys.exit(done.stdout + done.stderr)
-    return float(found[1])
+    return float(found[1]), float(found[2])
 
 
 def between_hosts():
@@ -174,44 +191,39 @@ def between_hosts():
     subprocess.run(["mount", "-t", "tmpfs", "namespaces", "/run"], check=True)  # the seal's own, for `ip netns`
     os.environ["PYTHONPATH"] = os.path.dirname(os.path.abspath(__file__))
     passes = [{name: visit(system) for name, system in SYSTEMS.items()} for _ in range(PASSES)]
-
-    def compare(ours, other, target=None):
-        ratio = median(each[ours] / each[other] for each in passes)
-        both = " and ".join(f"{median(each[name] for each in passes):.0f}" for name in (ours, other))
-        case, figure = f"Between hosts: {ours}, over {other}", f"{ratio:.2f} ({both} MB/s)"
-        if target is None:
-            print(f"| {case} | {figure} | none | |")
-        else:
-            report(case, figure, target, ratio >= target)
-
-    compare("grainflow", "Dask", 1.0)
-    compare("grainflow", "MPI", 1.0)
-    compare("grainflow", "a bare socket")
-    compare("grainflow, encrypted", "a bare CURVE socket", 0.9)
-    compare("grainflow, encrypted", "the relay, encrypted")
+    for ours, other, target in (
+        ("grainflow", "Dask", 1.0),
+        ("grainflow", "MPI", 1.0),
+        ("grainflow", "a bare socket", None),
+        ("grainflow, encrypted", "a bare CURVE socket", 0.9),
+        ("grainflow, encrypted", "the relay, encrypted", None),
+    ):
+        compare(f"Between hosts: {ours}, over {other}", [(each[ours], each[other]) for each in passes], target)
 
 
 def copies(items):
-    """What the client does, with no other process: each array into reused memory, and out into memory of its own."""
-    reused, results = heap.allocate(ARRAY_BYTES), [heap.allocate(ARRAY_BYTES) for _ in items]
+    """What shared memory takes, with no messages: each array into a ring and out of it, each way. Results are kept."""
+    there, item_copy, back = (heap.allocate(ARRAY_BYTES) for _ in range(3))
+    results = [heap.allocate(ARRAY_BYTES) for _ in items]
     for item, result in zip(items, results, strict=True):
-        reused[:] = memoryview(item).cast("B")
-        result[:] = reused
+        there[:] = memoryview(item).cast("B")
+        item_copy[:] = there
+        back[:] = item_copy
+        result[:] = back
     return results
 
 
 def one_host():
-    floor = median(rates(copies))
     for name, mode in (("shared memory", "auto"), ("direct links", "tcp"), ("the relay", "off")):
+        floor = measure(copies)
         with mock.patch.dict(os.environ, GRAINFLOW_DIRECT=mode), tcp_cluster(len(WORKERS)) as (client, _):
-            rate = median(rates(functools.partial(client.map, no_op)))
-        figure = f"{rate / floor:.2f} ({rate:.0f} and {floor:.0f} MB/s)"
-        print(f"| One host, encrypted: {name}, over the client's two copies alone | {figure} | none | |", flush=True)
+            ours = measure(functools.partial(client.map, no_op))
+        compare(f"One host, encrypted: {name}, over four copies on one core", [(ours, floor)])
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == [ROLE]:
-        print("rate:", median(rates(globals()[sys.argv[2]](*sys.argv[3:]))), flush=True)
+        print("figures:", *measure(globals()[sys.argv[2]](*sys.argv[3:])), flush=True)
     else:
         sealed.enter()
         main(__doc__, between_hosts, one_host)
