@@ -279,8 +279,10 @@ class Reporter:
         if batch.job.spec.in_order:
             return waited_s >= _REPORT_IN_ORDER_S
         # A broker with many workers sends longer batches, in order to hear from each less often.
-        interval_s = max(_REPORT_S, 1.4 * batch.message.expected_s) if batch.job.pace_s < _REPORT_S / 4 else _REPORT_S
-        return waited_s >= _LATEST_REPORT_S or min(waited_s, now_s - self._reported_s) >= interval_s
+        usual_s = 1.4 * batch.message.expected_s if batch.job.pace_s < _REPORT_S / 4 else 0.0
+        interval_s = min(max(usual_s, _REPORT_S), _LATEST_REPORT_S)
+        is_late = waited_s >= max(_LATEST_REPORT_S, 2 * interval_s)  # it may have waited behind another as long
+        return is_late or min(waited_s, now_s - self._reported_s) >= interval_s
 
     def report(self, batch: ActiveBatch, now_s: float, *, stuck: bool = False) -> None:
         job = batch.job
