@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from statistics import median
 
@@ -80,7 +81,7 @@ class Embedder:
             self._is_throttled = False
         except FileExistsError:
             self._is_throttled = True
-        self._log = Path(folder, f"{os.getpid()}.log")
+        self._log = Path(folder, f"{uuid.uuid4()}.log")
         self._log.touch()
         while len(list(Path(folder).glob("*.log"))) < 2:  # no system is timed while a model loads
             time.sleep(0.005)
@@ -131,7 +132,7 @@ def with_daft(folder, lines, size):
         def __init__(self):
             self.embedder = Embedder(folder)
 
-        @daft.method.batch(return_dtype=daft.DataType.embedding(daft.DataType.float32(), 384), batch_size=size)
+        @daft.method.batch(return_dtype=daft.DataType.fixed_size_list(daft.DataType.float32(), 384), batch_size=size)
         def embed(self, texts):
             return self.embedder.embed(texts.to_pylist())
 
