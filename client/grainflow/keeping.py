@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import os
 import reprlib
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from datetime import timedelta
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import cloudpickle
 
 from grainflow import options as checks
 from grainflow.journal.contents import Contents
 from grainflow.journal.fingerprint import Fingerprinter, digest_of
-from grainflow_protocol import current, payloads, settings
+from grainflow_protocol import classes, current, payloads, settings
 from grainflow_protocol.broadcast import Broadcast
 from grainflow_protocol.files.inputs import File
 from grainflow_protocol.grain import Device
@@ -56,6 +58,14 @@ def keep(fn: Any = None, /, *, idle: Idle = "5m") -> Any:
     return Kept(checks.function("the function under gf.keep", fn), idle_s)
 
 
+class _Loaded(NamedTuple):
+    """A value, and the other ways in which a `setup` hands things over."""
+
+    value: Any
+    assigned: dict[str, Any]  # globals
+    state: tuple[Any, ...]  # the device's, if that was set
+
+
 class Kept(payloads.Referenced, Generic[P, R]):
     """A function under `gf.keep`."""
 
@@ -72,7 +82,8 @@ class Kept(payloads.Referenced, Generic[P, R]):
         self.__wrapped__ = self._function
         self._code: tuple[bytes, _Fingerprinter] | None = None
         self._requests: dict[Hashable, Request] = {}
-        self._values: dict[bytes, R] = {}  # outside a worker
+        self._values: dict[bytes, R] = {}  # outside a worker, and in a grain's child process
+        self._instances: dict[int, bytes] = {}  # as a method: by id, what each instance was like at its first call
         self._lock = threading.RLock()
 
     def __reduce__(self) -> Any:
@@ -87,17 +98,41 @@ class Kept(payloads.Referenced, Generic[P, R]):
         return plain_text(f"{self.__module__}.{self.__qualname__}")
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        request, load = self._request(args, kwargs), functools.partial(self._function, *args, **kwargs)
-        if current.kept_values is not None:
-            value: R = current.kept_values.get(request, load)
+        return self._get(self._request(args, kwargs), args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self._call_method, instance)
+
+    def _call_method(self, instance: object, /, *args: Any, **kwargs: Any) -> R:
+        """An object that counts its calls must not load afresh for each."""
+        request = self._new_request((instance, *args), kwargs, is_method=True)
+        return self._get(request, (instance, *args), kwargs)
+
+    def _get(self, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        load = functools.partial(self._load, args, kwargs)
+        if current.kept_values is not None and (loaded := current.kept_values.get(request, load)) is not None:
+            self._scope.update(loaded.assigned)
+            if loaded.state:
+                current.device().state = loaded.state[0]
+            value: R = loaded.value
             return value
         with self._lock:
             if request.arguments not in self._values:
-                self._values[request.arguments] = load()
+                self._values[request.arguments] = self._function(*args, **kwargs)
             return self._values[request.arguments]
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    @property
+    def _scope(self) -> dict[str, Any]:
+        """The function's globals, if each job brings its own copy of them. Those of a module stay with the value."""
+        scope: dict[str, Any] = getattr(self._function, "__globals__", {})
+        return {} if "__spec__" in scope else scope
+
+    def _load(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Loaded:
+        device, scope = current.device(), self._scope
+        state, before = device.state, scope.copy()
+        value = self._function(*args, **kwargs)
+        assigned = {name: it for name, it in scope.items() if before.get(name, before) is not it and name[:2] != "__"}
+        return _Loaded(value, assigned, () if device.state is state else (device.state,))
 
     def __repr__(self) -> str:
         return f"<kept function {self.__qualname__}>"
@@ -118,14 +153,15 @@ class Kept(payloads.Referenced, Generic[P, R]):
             request = self._requests[key] = self._new_request(args, kwargs)
         return request
 
-    def _new_request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    def _new_request(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_method: bool = False) -> Request:
         with self._lock:
             if self._code is None:  # before the first call, which may change what the function has captured
                 captured = _Fingerprinter()
                 self._code = captured.of(self._function) if current.is_worker() else b"", captured
         code, captured = self._code
         given = _Fingerprinter()
-        arguments = given.of(_bound(self._function, args, kwargs))
+        compared = ((type(args[0]), self._as_first_seen(args[0])), *args[1:]) if is_method else args
+        arguments = given.of(_bound(self._function, compared, kwargs))
         if given.unknown:
             raise TypeError(
                 f"{self.__name__} is under gf.keep, which tells calls apart by their arguments, "
@@ -135,8 +171,29 @@ class Kept(payloads.Referenced, Generic[P, R]):
         if "__spec__" in getattr(self._function, "__globals__", ()):  # it came with its module, and not by value
             modules |= {self.__module__.partition(".")[0]}
         shown = [*map(_shown, args), *(f"{name}={_shown(value)}" for name, value in kwargs.items())]
-        label, classes = f"{self.__name__}({', '.join(shown)})", captured.classes | given.classes
-        return Request(self.name, label, code, arguments, self._idle_s, modules, classes, captured.uses.reads_arguments)
+        return Request(
+            self.name,
+            f"{self.__name__}({', '.join(shown)})",
+            code,
+            arguments,
+            self._idle_s,
+            modules,
+            frozenset([*captured.classes.values(), *given.classes.values()]),
+            reads_arguments=captured.uses.reads_arguments,
+            imports_by_name=captured.uses.reflects,
+            is_named="<" not in self.name and hasattr(self._function, "__qualname__"),
+        )
+
+    def _as_first_seen(self, instance: object) -> object:
+        if id(instance) not in self._instances:
+            fingerprinter = _Fingerprinter()
+            digest = fingerprinter.of(instance)
+            if not hasattr(instance, "__weakref__"):
+                return instance
+            # One that cannot be taken apart is like no other.
+            self._instances[id(instance)] = os.urandom(16) if fingerprinter.unknown else digest
+            weakref.finalize(instance, self._instances.pop, id(instance), None)
+        return self._instances[id(instance)]
 
 
 def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -163,16 +220,43 @@ def _shown(value: Any) -> str:
     return reprlib.repr(value) if type(value) in {*_PLAIN, float, File} else f"<{type(value).__name__}>"
 
 
-class _WorkerContents(Contents):
+class _Contents(Contents):
     def digest(self, file: File, stamp: bytes | None = None) -> bytes:
-        return digest_of(ascii(current.worker_files().version_of(file.origin)).encode(errors="replace"))
+        version = current.worker_files().version_of(file.origin) if current.is_worker() else None
+        return digest_of(ascii((file.origin, version)).encode())
 
 
 class _Fingerprinter(Fingerprinter):
     """It does not read a broadcast value or a file to tell whether that is the same."""
 
     def __init__(self) -> None:
-        super().__init__(_WorkerContents() if current.is_worker() else None)
+        super().__init__(_Contents())
 
     def _of_broadcast(self, handle: Broadcast[Any]) -> bytes:
         return handle.digest.encode()
+
+
+_naming = threading.RLock()
+_being_named: list[type] = []
+
+
+def _give_lasting_id(cls: type) -> None:
+    """Name a class of the script by its content, so that a worker takes it for the one that a kept value holds.
+
+    cloudpickle would draw a new id in each run. An enum's member or an exception from a kept value would then no longer
+    equal the script's own.
+    """
+    with _naming:
+        if classes.has_id(cls) or current.is_worker():
+            return
+        _being_named.append(cls)
+        if len(_being_named) > 1:  # it was met while another was taken apart
+            return
+        try:
+            for each in _being_named:  # the list grows as it is read
+                classes.offer_id(each, _Fingerprinter().of(each).hex())
+        finally:
+            _being_named.clear()
+
+
+classes.before_sending = _give_lasting_id

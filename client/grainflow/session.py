@@ -76,6 +76,7 @@ class Session:
         if self.cluster is not None:
             self.connection.why_no_workers = self.cluster._why_no_workers
         self._embedded = embedded
+        self._may_end_cluster = embedded is not None or not isinstance(address, str | None)
         self._finalizer = weakref.finalize(self, _close_dropped, self.connection, embedded)
         self._finalizer.atexit = False  # the embedded cluster stops by itself, and the broker sees the link drop
         try:
@@ -90,13 +91,13 @@ class Session:
     def close(self) -> None:
         self._finalizer.detach()
         try:
-            if self._embedded is not None:
+            if self._may_end_cluster:
                 self._let_grains_stop()
         finally:
             _close(self.connection, self._embedded)
 
     def _let_grains_stop(self) -> None:
-        """The cluster ends with this client, so cancelled grains must first have their `cancel_grace`."""
+        """The cluster may end with this client, so cancelled grains must first have their `cancel_grace`."""
         until_s = self.connection.cancel_jobs()
         with contextlib.suppress(GrainflowError):
             while (left_s := until_s - time.monotonic()) > 0:

@@ -7,9 +7,12 @@ loading a result would change the user's own class, and one job would change the
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from cloudpickle import cloudpickle
+
+from grainflow_protocol import current
 
 State = tuple[Any, Any]  # cloudpickle's setter, and the attributes to give it
 
@@ -17,6 +20,7 @@ State = tuple[Any, Any]  # cloudpickle's setter, and the attributes to give it
 _owners: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary()
 _running = object()
 with_earlier_ids: weakref.WeakSet[type] = weakref.WeakSet()  # those whose ids are from a journal
+before_sending: Callable[[type], None] | None = None  # `gf.keep` sets this, to give classes ids that last across runs
 
 
 class Definitions:
@@ -47,11 +51,14 @@ def keep_id(cls: type, earlier: str | None) -> str:
     return str(cloudpickle._get_or_create_tracker_id(cls))
 
 
-def send_as(earlier: type, cls: type) -> None:
-    """Have an object of the same class from an earlier run of the script arrive in this run as a `cls`."""
-    ids = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
-    if earlier is not cls and cls in ids:
-        ids[earlier] = ids[cls]
+def has_id(cls: type) -> bool:
+    return cls in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+
+def offer_id(cls: type, id: str) -> None:
+    """Have `cls` pickled under this id, unless another class has it."""
+    if cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.setdefault(id, cls) is cls:
+        cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = id
 
 
 def note_sent(cls: type) -> None:
@@ -61,6 +68,6 @@ def note_sent(cls: type) -> None:
 def complete(cls: type, arrival: tuple[State, bool]) -> None:
     """Set a loaded class's attributes, unless that would overwrite the user's own class or the running job's."""
     (set_state, attributes), is_from_client = arrival
-    if cls not in _owners or (is_from_client and _owners[cls] is not _running):
+    if cls not in _owners or (is_from_client and current.is_worker() and _owners[cls] is not _running):
         set_state(cls, attributes)
         _owners[cls] = None

@@ -172,6 +172,8 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(code)
         if cloudpickle.cloudpickle._should_pickle_by_reference(code):
             return NotImplemented
+        if classes.before_sending is not None:
+            classes.before_sending(code)
         make, arguments, fill, attributes = self._reduce_class(code)
         self.may_have_older_form |= code in classes.with_earlier_ids
         classes.note_sent(code)

@@ -93,6 +93,25 @@ def test_a_call_spans_items_that_each_travel_alone(client):
     assert [n for n, _ in results] == list(range(600)) and max(size for _, size in results) >= 32
 
 
+def test_calls_grow_although_their_results_overflow_a_stream_s_window(client):
+    def masks(items):
+        time.sleep(0.02)
+        return [(len(items), np.zeros(MIB // 2, "uint8")) for _ in items]
+
+    assert max(size for size, _ in client.imap(masks, range(400), vectorize="auto")) >= 16
+
+
+@pytest.mark.slow
+def test_an_item_that_hangs_among_many_times_out_alone():
+    def hang(items):
+        time.sleep(600 if 2500 in items else 0.002)
+        return items
+
+    with gf.LocalCluster(1, device="cpu") as cluster, gf.Client(cluster) as client:
+        results = client.map(hang, range(3000), vectorize="auto", timeout=0.5, errors="return")
+    assert type(results.pop(2500)) is gf.GrainTimeout and results == [*range(2500), *range(2501, 3000)]
+
+
 def test_a_bad_item_fails_alone(client):
     results = client.map(lambda items: [1 / (n % 997) for n in items], range(4000), vectorize="auto", errors="return")
     assert [n for n, result in enumerate(results) if isinstance(result, ZeroDivisionError)] == [*range(0, 4000, 997)]

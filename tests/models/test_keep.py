@@ -1,7 +1,10 @@
 """`gf.keep`: values that last across jobs and runs, and give way when they must."""
 
+import functools
 import math
+import multiprocessing
 import os
+import random
 import textwrap
 import threading
 import time
@@ -83,6 +86,57 @@ def test_a_grain_draws_the_same_whether_its_worker_was_warm_or_cold(one):
     assert cold == warm
 
 
+def test_the_global_generators_are_left_as_they_were(one):
+    noise, salt = gf.keep(lambda salt: random.random()), uuid.uuid4().hex
+    cold, warm = (one.map(lambda _: (random.seed(1), noise(salt), random.random()), [0]) for _ in "ab")
+    assert cold == warm
+
+
+MODEL = None
+
+
+def test_a_setup_may_hand_over_by_a_global_or_by_the_device_s_state(one):
+    @gf.keep
+    def setup(device):
+        global MODEL
+        MODEL = device.state = uuid.uuid4()
+
+    first, second = (one.map(lambda _: (MODEL, gf.device().state), [0], setup=setup)[0] for _ in "ab")
+    assert first == second and None not in first
+
+
+def test_a_method_loads_once_although_its_object_changes_and_partials_do_not_displace_each_other(one):
+    class Embedder:
+        def __init__(self, name):
+            self.name, self.calls = name, 0
+
+        @gf.keep
+        def model(self):
+            return uuid.uuid4()
+
+        def __call__(self, _):
+            self.calls += 1
+            return self.model()
+
+    assert len({value for name in "aab" for value in one.map(Embedder(name), range(5))}) == 2
+    a, b = (gf.keep(functools.partial(lambda name: uuid.uuid4(), name)) for name in "ab")
+    assert len({one.map(lambda _, load=load: load(), [0])[0] for load in (a, b, a, b)}) == 2
+
+
+def test_a_forked_child_loads_at_most_once_and_inherits_what_is_there(one):
+    model = new_model()
+
+    def in_child(name):
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        context.Process(target=lambda: theirs.send({model(name) for _ in range(3)})).start()
+        return ours.recv()
+
+    warm = set(one.map(model, ["warm"]))
+    inherited, own = one.map(in_child, ["warm", "cold"])
+    assert inherited == warm and len(own) == 1
+
+
 def test_a_failed_load_is_not_kept(one, tmp_path):
     read = gf.keep(lambda: (tmp_path / "weights").read_text())
     with pytest.raises(FileNotFoundError):
@@ -121,13 +175,17 @@ def test_a_changed_file_broadcast_or_variable_loads_afresh(cluster, tmp_path):
 
 
 SCRIPT = """
-    import dataclasses, sys, uuid
+    import dataclasses, enum, importlib, uuid
     import grainflow as gf
-    import loaders, unrelated
+    import loaders, plugin, unrelated
+
+    class Size(enum.Enum):
+        MINI = 1
 
     @dataclasses.dataclass
     class Net:
         id: int
+        size: Size = Size.MINI
 
     SCALE = {scale}
 
@@ -137,7 +195,14 @@ SCRIPT = """
         return Net(uuid.uuid4().int), SCALE * weights.value() {code}
 
     def grain(_):
-        return unrelated.X, model("mini"), loaders.other()
+        net, other = model("mini")[0], loaders.other()
+        assert isinstance(net, Net) and net.size is Size.MINI and isinstance(other, loaders.Other)
+        assert plugin.N == by_name("plugin")
+        return unrelated.X, model("mini"), other
+
+    @gf.keep
+    def by_name(name):
+        return importlib.import_module(name).N
 
     with gf.Client() as client:
         _, (net, value), other = client.map(grain, [0])[0]
@@ -162,7 +227,7 @@ def test_a_value_lasts_across_runs_until_its_code_captures_or_imports_change(tcp
     tcp.start_broker()
     tcp.start_worker("box")
     (project := tmp_path / "project").mkdir()
-    files = {"loaders": LOADERS, "unrelated": "X = 1", "deep": "N = 1"}
+    files = {"loaders": LOADERS, "unrelated": "X = 1", "deep": "N = 1", "plugin": "N = 1"}
     files["weights"] = "import deep\ndef value(): return deep.N"
     variables = {"GRAINFLOW_ADDRESS": tcp.address, "GRAINFLOW_TOKEN": tcp.environment["GRAINFLOW_TOKEN"]}
 
@@ -174,12 +239,16 @@ def test_a_value_lasts_across_runs_until_its_code_captures_or_imports_change(tcp
         return run_script(project, source, PYTHONDONTWRITEBYTECODE="1", **variables).split()
 
     first = run()
-    assert run(unrelated="X = 22") == first
+    assert run(unrelated="X = 22", plugin="N = 22") == first
     runs = [run(scale=2), run(scale=2, code="+ 1"), run(scale=2, code="+ 1", deep="N = 10")]
     assert [value for _, value, _ in runs] == ["2", "3", "21"] and {other for _, _, other in runs} == {first[2]}
     last = run(scale=2, code="+ 1", loaders=LOADERS + "\n    Y = 1")
     assert last[:2] == runs[-1][:2] and last[2] != first[2]
-    assert sorted(kept(tcp.client())) == ["model('mini')", "other()"]  # the older versions have gone
+    assert sorted(kept(tcp.client())) == [
+        "by_name('plugin')",
+        "model('mini')",
+        "other()",
+    ]  # the older versions have gone
 
 
 def test_a_value_outlasts_the_broker(tcp):
@@ -221,11 +290,16 @@ def weights(name, size=100 * MIB):
 def test_idle_values_give_way_before_anything_fails(small_card):
     client = small_card
     assert client.map(lambda name: weights(name).size, "abcde") == [100 * MIB] * 5
-    assert kept(client) == ["weights('d')", "weights('e')"]
+    assert len(kept(client)) == 2
     assert client.map(lambda _: gf.device().xp.empty(220 * MIB, "uint8").size, [0]) == [220 * MIB]
     client.map(lambda name: weights(name).size, "ab")
     state = client.map(lambda _: gf.device().state.size, [0], setup=lambda device: device.xp.empty(220 * MIB, "uint8"))
     assert state == [220 * MIB] and not kept(client)
+    client.map(lambda name: weights(name).size, "ab")
+    whole = client.map(
+        lambda xs: [gf.device().xp.empty(len(xs) * 50 * MIB, "uint8").size] * len(xs), range(4), vectorize=4
+    )
+    assert whole == [200 * MIB] * 4
     with pytest.raises(MemoryError):  # one grain needs all three, so nothing can give way
         client.map(lambda _: len([weights(name) for name in "abc"]), [0])
 

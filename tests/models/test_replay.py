@@ -75,6 +75,23 @@ def test_a_returned_error_is_replayed_from_a_fresh_copy_after_its_client_has_clo
     assert gf.failure(pickle.loads(pickle.dumps(errors[0]))) is None
 
 
+def test_it_runs_the_code_as_it_was_sent_and_changes_nothing_of_the_user_s(client, tmp_path, monkeypatch):
+    class Scale:
+        def of(self):
+            return divisor
+
+    def grain(scale):
+        gf.output("result.txt").write_text("replayed")
+        return 1 / scale.of()
+
+    monkeypatch.chdir(tmp_path)
+    divisor, method = 0, Scale.of
+    error = caught(client.map, lambda scale: grain(scale) and 1 / divisor, [Scale()])
+    divisor = 1
+    assert type(caught(gf.replay, error)) is ZeroDivisionError
+    assert Scale.of is method and not list(tmp_path.iterdir())
+
+
 class Walk(gf.Grain):
     def init(self):
         self.place = self.item + gf.rng().random()

@@ -134,7 +134,7 @@ class _Call:
         )
         # A stream raises an error when its reader gets there, as a loop would.
         tolerated = options.get("max_errors") if self.returns_errors else None if kind == "stream" else 0
-        return Submission(spec, program, items, tolerated, options, reduce, function)
+        return Submission(spec, program, items, tolerated, options, reduce)
 
     def resumed_from(self, checkpoint: Checkpoint, items: Any) -> Submission:
         """Raises `CheckpointError` if the journal is another call's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,10 @@ from grainflow.ledger.round import Arrival, RoundLedger
 from grainflow.options import Options
 from grainflow_protocol import current, payloads, values
 from grainflow_protocol.errors import GrainflowError
+from grainflow_protocol.files import outputs
 from grainflow_protocol.grain import Device, Grain, run_stages
+from grainflow_protocol.program import Program
+from grainflow_protocol.wire.link import Payload
 from grainflow_protocol.wire.messages import Failed, JobSpec, State
 
 _KEY = "_grainflow_failure"
@@ -30,7 +34,7 @@ class Failure:
     item: Any = field(repr=False)
     """For an executor, the call's `(fn, args, kwargs)`."""
     seed: int
-    """The job's. As `seed=`, it gives every grain the same random streams again."""
+    """The job's. As `seed=`, it gives every grain the same random streams again, except in an executor."""
     round: int
     """Counted from 0."""
     worker: str
@@ -43,7 +47,7 @@ class Origin:
 
     spec: JobSpec
     options: Options
-    function: Any
+    program: Payload  # as it was sent
     worker: str
     round: int
     index: int
@@ -51,6 +55,7 @@ class Origin:
     get_item: Callable[[], Any]
     arguments: payloads.Frozen | None
     recipe: Recipe | None  # for the state that it had
+    function: Any = None  # in place of the program's
 
 
 def attach(error: BaseException, arrival: Arrival, loader: Loader, round: RoundLedger) -> None:
@@ -60,7 +65,7 @@ def attach(error: BaseException, arrival: Arrival, loader: Loader, round: RoundL
     origin = Origin(
         loader.ledger.spec,
         loader.options,
-        loader.function,
+        loader.ledger.program,
         failed.worker,
         round.spec.number,
         index,
@@ -100,30 +105,37 @@ def failure(error: BaseException) -> Failure | None:
 def replay(error: BaseException) -> Any:
     """Run the grain that `error` came from in this process, so that a debugger sees its locals.
 
-    It gets the job's `setup`, its item, its round's arguments and its random streams, and a `Grain` first gets its
-    state again. It raises what the grain raises, or else returns its result.
+    It runs the code as it was sent, with the job's `setup`, its item, its round's arguments and its random streams. A
+    `Grain` first gets its state again. It raises what the grain raises, or else returns its result. Files that it
+    writes to `gf.output` are thrown away.
     """
     if (origin := origin_of(error, "replay")) is None:
         raise GrainflowError(f"this {type(error).__name__} did not come from one grain, so there is none to replay")
     if origin.spec.gang is not None:
         raise GrainflowError("a rank cannot be replayed, since it needs the other ranks' messages")
-    device, seed = current.device(), int.from_bytes(origin.spec.seed, "little")
+    device = current.device()
     state = device.state
     try:
-        if (setup := origin.options.get("setup")) is not None:
-            with current.acting_as((seed, current.SETUP_ROUND, 0)):
-                device.state = made if (made := setup(device)) is not None else device.state
-        item = _copy(origin.get_item(), origin.spec, device)
-        acting = functools.partial(_acting, seed, origin.stream)
-        if origin.spec.state is not State.NONE:
-            return _step(_rebuild(origin, item, device, acting), origin.round, origin.arguments, acting)
-        args, kwargs = _load_arguments(origin.arguments)
-        with acting(origin.round):
-            if origin.spec.group:
-                return next(iter(origin.function([item], *args, **kwargs)))
-            return origin.function(item, *args, **kwargs)
+        with tempfile.TemporaryDirectory(prefix="grainflow-replay-") as folder, outputs.going_to(folder):
+            return _run(origin, payloads.load(origin.program, device), device)
     finally:
         device.state = state
+
+
+def _run(origin: Origin, program: Program, device: Device) -> Any:
+    seed, function = int.from_bytes(origin.spec.seed, "little"), origin.function or program.function
+    if program.setup is not None:
+        with current.acting_as((seed, current.SETUP_ROUND, 0)):
+            device.state = made if (made := program.setup(device)) is not None else device.state
+    item = _copy(origin.get_item(), origin.spec, device)
+    acting = functools.partial(_acting, seed, origin.stream)
+    if origin.spec.state is not State.NONE:
+        return _step(_rebuild(function, origin, item, acting), origin.round, origin.arguments, acting)
+    args, kwargs = _load_arguments(origin.arguments)
+    with acting(origin.round):
+        if origin.spec.group:
+            return next(iter(function([item], *args, **kwargs)))
+        return function(item, *args, **kwargs)
 
 
 def _acting(seed: int, stream: int, round: int) -> Any:
@@ -141,9 +153,9 @@ def _load_arguments(frozen: payloads.Frozen | None) -> tuple[Any, Any]:
     return values.read_only(args), values.read_only(kwargs)
 
 
-def _rebuild(origin: Origin, item: Any, device: Device, acting: Callable[[int], Any]) -> Grain:
+def _rebuild(kind: Any, origin: Origin, item: Any, acting: Callable[[int], Any]) -> Grain:
     """The grain as it was before the round."""
-    kind, recipe = origin.function, origin.recipe
+    recipe, device = origin.recipe, current.device()
     if recipe is not None and recipe.why_not:
         raise GrainflowError(f"the state of grain {origin.index} cannot be rebuilt, since {recipe.why_not}")
     if recipe is not None and (block := recipe.snapshot.find(origin.index)) is not None:

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -46,7 +46,6 @@ class Submission(NamedTuple):
     tolerated: int | None  # how many failed grains a round survives; None: any number
     options: Options
     reduce: Reduce | None
-    function: Any = None  # as the user gave it, for `gf.replay`
     checkpoint: Checkpoint | None = None
     unfinished_blocks: tuple[Block, ...] = ()  # items that were read from an iterator to reach its checkpoint
 
@@ -58,7 +57,7 @@ class Loader:
         """Call without the lock, since it reads the user's modules and uploads."""
         self.connection = connection
         self.items, self.checkpoint = submission.items, submission.checkpoint
-        self.options, self.reduce, self.function = submission.options, submission.reduce, submission.function
+        self.options, self.reduce = submission.options, submission.reduce
         self._outputs_path = os.fspath(self.options.get("outputs") or _current_folder())
         if self.checkpoint is not None:
             connection.asset_store.checkpoints.add(self.checkpoint.path)

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from grainflow.shipping.versions import nested_code
+from grainflow_protocol.script.settings import READ_ARGUMENTS
 
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
@@ -22,7 +23,6 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _REFLECTING_BUILTINS = {"globals", "locals", "eval", "exec"}
 _REFLECTING_ATTRIBUTES = {"__globals__", "__subclasses__", "f_globals"}
 _IMPORTERS = {"__import__", "import_module", "resolve_name", "run_module"}
-_READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
@@ -41,7 +41,7 @@ class Uses(msgspec.Struct):
 
     @property
     def reads_arguments(self) -> bool:
-        return not _READS_ARGUMENTS.isdisjoint(self.names)
+        return not READ_ARGUMENTS.isdisjoint(self.names)
 
     def add(self, other: Uses) -> None:
         for field in self.__struct_fields__:

@@ -18,6 +18,7 @@ _LONG_CALL_S = 1.0  # longer calls make workers finish apart, so they must gain 
 _GAIN_UP, _GAIN_DOWN, _GAIN_WHEN_LONG = 1.01, 1.05, 1.1
 _LARGE_GAIN = 1.8  # the cost of a call is still mostly fixed, so the next step is longer
 _WORTH_A_RISK = 1.03  # the expected gain for which a size is tried that may not fit
+_LEAST_STEP = 1.2
 _LONGEST_WAIT = 64
 # Until a size that ran out of memory is tried again: one that used to fit, and one that never has.
 _PATIENCE_IF_FITTED, _PATIENCE, _MOST_PATIENCE = 16, 64, 4096
@@ -41,7 +42,13 @@ class Tuner:
 
     def size_for(self, available: int) -> int:
         """How many of these items the next call gets."""
-        return self.size if available >= self.size else min(available, self.best)
+        with self._lock:
+            if self.best * _LEAST_STEP <= available < self.size:  # the size to be tried may never come
+                self._use(available)
+            return self.size if available >= self.size else min(available, self.best)
+
+    def expected_s(self, count: int) -> float:
+        return max(count, self.best) / self._rate if self._rate else math.inf
 
     def observe(self, count: int, seconds: float) -> None:
         """A call has returned."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from grainflow_gpuworker.backends.base import Fault
 from grainflow_gpuworker.memory import host
+from grainflow_gpuworker.models.tuning import Tuner
 from grainflow_gpuworker.run.jobs import Slice
 from grainflow_protocol import failures
 from grainflow_protocol.current import Identity, Running
@@ -24,19 +25,33 @@ from grainflow_protocol.wire.spans import Span
 log = logging.getLogger("grainflow.worker")
 
 
-class GroupCaller:
-    """Serves one slice. There are no items from `limit` on, and an error that is `FATAL` ends the halving."""
+class _Caller:
+    """Serves one slice. An error that is `FATAL` ends the halving. `make_room` says whether a kept value gave way."""
 
     def __init__(
         self,
         slice: Slice,
-        limit: int,
         running: Running,
         call: Callable[[Span], list[Any]],
         diagnose: Callable[[Exception], Fault],
+        make_room: Callable[[], bool],
     ) -> None:
-        self._slice, self._limit, self._running, self._call, self._diagnose = slice, limit, running, call, diagnose
-        self._job = slice.batch.job
+        self._slice, self._job, self._running = slice, slice.batch.job, running
+        self._call, self._diagnose, self._make_room = call, diagnose, make_room
+
+    def _is_shortage(self, error: Exception, count: int) -> bool:
+        """Call it in the `except` block. It raises the error again if smaller calls could not help."""
+        if count == 1 or isinstance(error, Stopped) or (fault := self._diagnose(error)) is Fault.FATAL:
+            raise
+        return fault is Fault.OUT_OF_MEMORY or host.is_shortage(error)
+
+
+class GroupCaller(_Caller):
+    """There are no items from `limit` on."""
+
+    def __init__(self, limit: int, *others: Any) -> None:
+        super().__init__(*others)
+        self._limit = limit
         self._part = 0, 0
         self._has_drawn = False
         self._cause = "kept ending its worker, or timing out"
@@ -68,15 +83,17 @@ class GroupCaller:
                 yield from self._results(half, wanted)
 
     def _try(self, part: Span) -> list[Any] | None:
-        self._part, self._has_drawn = part, False
-        self._running.follow(self._identify)
-        try:
-            results = self._call(part)
-        except Exception as error:
-            if part[1] - part[0] == 1 or _is_final(error, self._diagnose(error)):
-                raise
-            self._cause = f"raised {failures.summary(error)[:300]}"
-            return None
+        while True:
+            self._part, self._has_drawn = part, False
+            self._running.follow(self._identify)
+            try:
+                results = self._call(part)
+                break
+            except Exception as error:
+                is_short = self._is_shortage(error, part[1] - part[0])
+                self._cause = f"raised {failures.summary(error)[:300]}"
+            if not (is_short and self._make_room()):
+                return None
         if self._has_drawn and not self._job.has_warned_of_halving:
             self._warn_if_partial(part)
         return results
@@ -100,21 +117,12 @@ class GroupCaller:
             )
 
 
-class TunedCaller:
-    """Serves one slice of a job with `vectorize="auto"`. `make_room` returns whether a kept value has given way."""
+class TunedCaller(_Caller):
+    """For a job with `vectorize="auto"`. `collect` frees garbage and caches."""
 
-    def __init__(
-        self,
-        slice: Slice,
-        running: Running,
-        call: Callable[[Span], list[Any]],
-        diagnose: Callable[[Exception], Fault],
-        make_room: Callable[[], bool],
-        collect: Callable[[], None],
-    ) -> None:
-        assert slice.batch.job.tuner is not None
-        self._slice, self._tuner, self._running = slice, slice.batch.job.tuner, running
-        self._call, self._diagnose, self._make_room, self._collect = call, diagnose, make_room, collect
+    def __init__(self, tuner: Tuner, collect: Callable[[], None], *others: Any) -> None:
+        super().__init__(*others)
+        self._tuner, self._collect = tuner, collect
 
     def next_results(self) -> Iterator[Any] | None:
         """Take the grains of the next call. Their results are made as they are read."""
@@ -128,8 +136,7 @@ class TunedCaller:
     def _results(self, start: int, stop: int) -> Iterator[Any]:
         most = stop - start
         while start < stop:
-            count = min(most, stop - start)
-            results, most = self._try(start, count)
+            results, most = self._try(start, min(most, stop - start))
             yield from results
             start += len(results)
 
@@ -141,9 +148,7 @@ class TunedCaller:
         try:
             results = self._call((start, start + count))
         except Exception as error:
-            if count == 1 or _is_final(error, fault := self._diagnose(error)):
-                raise
-            if fault is not Fault.OUT_OF_MEMORY and not host.is_shortage(error):
+            if not self._is_shortage(error, count):
                 return [], count // 2  # until the bad item is alone
         else:
             tuner.observe(count, time.perf_counter() - slice.compile_s - began_s)
@@ -155,7 +160,3 @@ class TunedCaller:
                 return [], count
         tuner.ran_out(count)
         return [], tuner.best
-
-
-def _is_final(error: Exception, fault: Fault) -> bool:
-    return fault is Fault.FATAL or isinstance(error, Stopped)

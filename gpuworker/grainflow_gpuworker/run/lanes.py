@@ -31,6 +31,7 @@ from grainflow_protocol.wire.spans import Span
 SLICE_S = 0.01
 _TINY_S = 25e-6  # for quicker grains, recording each one and reading the clock would cost more than 1%
 _LONGEST_COMPILE_NS = 600 * 10**9  # after this long in a compiler, a grain's `timeout` runs again
+_SLOWEST_CALL = 10  # times what a tuned call is expected to take
 _NO_ARGUMENTS: Arguments = ((), {})
 _LOADING_CAUSES = {Cause.RAISED: Cause.JOB, Cause.OUT_OF_MEMORY: Cause.SETUP_OUT_OF_MEMORY}
 
@@ -86,6 +87,8 @@ class Runner:
         doing = "loading the job's function"
         self._allow_interruptions(job)
         try:
+            if current.kept_values:
+                current.kept_values.prepare_for(job)
             program = self._workspaces.load_program(job, lambda: self._load(job.blobs[BlobKind.PROGRAM].payload))
             program.definitions.reinstate()
             if program.setup is not None:
@@ -403,11 +406,12 @@ class Runner:
         def diagnose(error: Exception) -> Fault:
             return Fault.FATAL if isinstance(error, JobError) else self._backend.diagnose(error)
 
+        common = slice, self._running, call, diagnose, self._packer.make_room
         caller: GroupCaller | TunedCaller
         if job.tuner is None or slice.batch.message.isolated:
-            caller = GroupCaller(slice, first + len(items), self._running, call, diagnose)
+            caller = GroupCaller(first + len(items), *common)
         else:
-            caller = TunedCaller(slice, self._running, call, diagnose, self._packer.make_room, self._backend.collect)
+            caller = TunedCaller(job.tuner, self._backend.collect, *common)
         until_s = time.perf_counter() + 1.5 * SLICE_S
         while (results := caller.next_results()) is not None:
             for result in results:
@@ -430,8 +434,11 @@ class Runner:
             raise
 
     def _set_deadline(self, job: LoadedJob, grains: int = 1) -> None:
-        if job.spec.timeout_s:
-            self.progress[DEADLINE_NS] = time.monotonic_ns() + int(min(job.spec.timeout_s * grains, 1e9) * 1e9)
+        if timeout_s := job.spec.timeout_s:
+            allowed_s = timeout_s * grains
+            if job.tuner is not None:  # thousands of quick items must not hide one that hangs
+                allowed_s = min(allowed_s, timeout_s + _SLOWEST_CALL * job.tuner.expected_s(grains))
+            self.progress[DEADLINE_NS] = time.monotonic_ns() + int(min(allowed_s, 1e9) * 1e9)
 
     def _history(self, slice: Slice) -> History:
         if slice.batch.history is None:

@@ -199,8 +199,6 @@ class Worker:
         began_s = clock()
         self._report_loading_at_s = began_s + _SLOW_SETUP_S
         self._pump.lock.release()
-        if job.spec.gang is not None and self._is_gpu:  # a rank that runs out of memory has no second try
-            self._kept.drop_idle(but_for=job)
         failure = runner.load(job)
         self._surroundings.end_loading()
         self._pump.lock.acquire()
@@ -391,6 +389,7 @@ class Worker:
         self._transfers.forget(client)
         self._links.drop(client)
         self._workspaces.forget(client)
+        self._kept.forget(client)
         if self._packages is not None:
             self._packages.forget(client)
 

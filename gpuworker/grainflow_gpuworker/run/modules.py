@@ -7,7 +7,7 @@ import filecmp
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
@@ -18,6 +18,8 @@ from grainflow_protocol import archives
 from grainflow_protocol.wire.messages import JobEnvironment
 
 Importing = Callable[[], AbstractContextManager[None]]
+
+_IMPORTERS = {"__import__", "import_module", "resolve_name"}
 
 
 class Namespace:
@@ -39,15 +41,28 @@ class Namespace:
         self.folders[name] = folder
         sys.path.append(folder.path)  # for the processes that a grain spawns
 
-    def reached_from(self, names: Iterable[str]) -> dict[str, str]:
-        """The digests of these top-level modules, and of those that they mention in turn, of all that are fetched."""
-        found: dict[str, str] = {}
+    def reached_from(self, names: Iterable[str]) -> dict[str, FolderLock]:
+        """These top-level modules, and those that they mention in turn, of all that have been fetched."""
+        found: dict[str, FolderLock] = {}
         todo = list(names)
         while todo:
             if (name := todo.pop()) in self.folders and name not in found:
-                found[name] = self.versions[name]
-                todo += self._mentions.get(name, set()) & self.folders.keys()
+                found[name] = self.folders[name]
+                words = self._mentions.get(name, set())
+                todo += self.folders if words & _IMPORTERS else words & self.folders.keys()
         return found
+
+    def mentions(self, names: Iterable[str], words: Set[str]) -> bool:
+        return any(self._mentions.get(name, set()) & words for name in names)
+
+    def adopt(self, other: Namespace, names: Collection[str]) -> None:
+        """Share these modules as another has loaded them. This one must be installed, and must lack them."""
+        for name in names:
+            self.add(name, other.folders[name])
+            self.versions[name], self._mentions[name] = other.versions[name], other._mentions.setdefault(name, set())
+        adopted = {name: module for name, module in other._set_aside.items() if name.partition(".")[0] in names}
+        self._names.update(adopted)
+        sys.modules.update(adopted)
 
     def install(self) -> None:
         sys.path += [folder.path for folder in self.folders.values()]

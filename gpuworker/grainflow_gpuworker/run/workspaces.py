@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zmq import ZMQError
@@ -127,21 +127,16 @@ class Workspaces:
     def run_setup(self, job: LoadedJob, setup: Callable[[Any], Any], device: Any) -> Any:
         return self._place_of(job).script.run_setup(setup, device)
 
-    @contextlib.contextmanager
-    def watching_imports(self, names: Iterable[str]) -> Iterator[tuple[dict[str, str], object]]:
-        """Gives a dict that ends up with the client's modules that the block depends on, and what keeps them loaded."""
-        assert self.job is not None
-        workspace, found = self._place_of(self.job).workspace, dict[str, str]()
-        before = set(workspace.namespace.folders)
-        yield found, workspace
-        found |= workspace.namespace.reached_from({*names, *workspace.namespace.folders.keys() - before})
+    def workspace_of(self, job: LoadedJob) -> Workspace:
+        return self._place_of(job).workspace
 
     def module_digest(self, job: LoadedJob, name: str) -> str:
-        """Of the job's version of one of its client's modules. Empty if it has none."""
-        versions = self._place_of(job).workspace.namespace.versions
-        if name not in versions:
-            self._namespace_with(name, True)
-        return versions.get(name, "")
+        """Of the job's version of one of its client's modules, which this does not fetch. Empty if it has none."""
+        if (known := self.workspace_of(job).namespace.versions.get(name)) or not job.spec.environment.has_module(name):
+            return known or ""
+        with contextlib.suppress(GrainflowError, OSError, ZMQError):  # importing it will meet the same error
+            return self._fetcher.fetch(job.handle, MODULE_KEY + name)[0].digest
+        return ""
 
     def look_for_outputs(self, job: LoadedJob) -> None:
         """Call it when none of the job's code is running, before its results are sent."""

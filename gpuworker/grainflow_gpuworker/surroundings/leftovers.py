@@ -77,6 +77,22 @@ def _random_state(module: str, get: Any, set: Any, seed: Any) -> Setting:
     )
 
 
+GENERATORS = (
+    _random_state("random", lambda it: it.getstate(), lambda it, state: it.setstate(state), lambda it: it.seed()),
+    _random_state(
+        "numpy.random",
+        lambda it: pickle.dumps(it.get_state(legacy=False)),
+        lambda it, state: it.set_state(pickle.loads(state)),
+        lambda it: it.seed(),
+    ),
+    _random_state(
+        "torch",
+        lambda it: pickle.dumps(it.get_rng_state().numpy()),
+        lambda it, state: it.set_rng_state(it.from_numpy(pickle.loads(state))),
+        lambda it: it.default_generator.seed(),
+    ),
+)
+
 OF_THE_PROCESS = (
     Setting("os.environ", "os", _get_variables, _set_variables),
     Setting("os.umask", "os", _get_umask, lambda _, mask: os.umask(mask)),
@@ -108,19 +124,7 @@ OF_THE_PROCESS = (
         lambda it, method: it.set_start_method(method, force=True),
     ),
     functions("torch", "get_num_threads", "set_num_threads"),
-    _random_state("random", lambda it: it.getstate(), lambda it, state: it.setstate(state), lambda it: it.seed()),
-    _random_state(
-        "numpy.random",
-        lambda it: pickle.dumps(it.get_state(legacy=False)),
-        lambda it, state: it.set_state(pickle.loads(state)),
-        lambda it: it.seed(),
-    ),
-    _random_state(
-        "torch",
-        lambda it: pickle.dumps(it.get_rng_state().numpy()),
-        lambda it, state: it.set_rng_state(it.from_numpy(pickle.loads(state))),
-        lambda it: it.default_generator.seed(),
-    ),
+    *GENERATORS,
 )
 
 OF_EACH_THREAD = (

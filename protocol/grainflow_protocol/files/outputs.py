@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +15,7 @@ from grainflow_protocol.files.inputs import File, StrPath
 
 MARK = "grainflow-outputs-"  # begins the name of the folder on a worker that stands for the client's `outputs`
 _TOO_LATE = "This path is of an earlier grain or round, whose outputs have been sent. Call gf.output() again"
+_local = ContextVar("outputs", default=Path())  # where outputs go outside a cluster
 
 if TYPE_CHECKING:
     _Path = Path
@@ -46,13 +50,23 @@ def checked_name(name: StrPath) -> str:
     return str(path)
 
 
+@contextlib.contextmanager
+def going_to(folder: str) -> Iterator[None]:
+    """Outside a cluster, put the calling thread's outputs in this folder meanwhile."""
+    token = _local.set(Path(folder))
+    try:
+        yield
+    finally:
+        _local.reset(token)
+
+
 def output(name: StrPath) -> Path:
     """A path at which to write a file or a folder. When the grain succeeds, that arrives under the job's `outputs`.
 
     The folders above it exist. Outside a cluster it is simply `name`, in the current folder.
     """
     name = checked_name(name)
-    path = _OutputPath(current.worker_files().output_folder(name), name) if current.is_worker() else Path(name)
+    path = _OutputPath(current.worker_files().output_folder(name), name) if current.is_worker() else _local.get() / name
     if "/" in name:
         path.parent.mkdir(parents=True, exist_ok=True)
     return path

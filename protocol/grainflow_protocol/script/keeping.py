@@ -18,16 +18,18 @@ class Request(NamedTuple):
     arguments: bytes
     idle_s: float
     modules: frozenset[str]  # top-level names that it, or an argument, may import
-    classes: dict[str, type]  # by name, those that travel by value
+    classes: frozenset[type]  # those that travel by value
     reads_arguments: bool  # of the command line
+    imports_by_name: bool  # so it may use any module
+    is_named: bool  # as a lambda or a `partial` is not
 
     @property
     def key(self) -> Hashable:
-        return self.code, self.arguments
+        return self.code, self.arguments, self.classes
 
     def replaces(self, earlier: Request) -> bool:
-        """Whether this is the same call of a function that has since been edited."""
-        return (self.name, self.arguments) == (earlier.name, earlier.arguments) and "<" not in self.name
+        """Whether this is the same call of a function that may since have been edited."""
+        return self.is_named and (self.name, self.arguments) == (earlier.name, earlier.arguments)
 
 
 def surroundings_of(spec: JobSpec, *, with_arguments: bool) -> Hashable:

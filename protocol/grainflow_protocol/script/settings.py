@@ -184,3 +184,5 @@ UNCOUNTED = {ARGV.name, WARNING_FILTERS.name, "logging.disable"}
 # These decide whether a grain fails, or what it prints, and are often changed between two runs for that reason.
 MINOR = {"sys.setrecursionlimit", "sys.set_int_max_str_digits", "_csv.field_size_limit", "socket.setdefaulttimeout"}
 MINOR |= {"torch.set_anomaly_enabled", "numpy.seterr", "numpy.seterrcall", "numpy.set_printoptions"}
+# Code that has one of these names may depend on the command line.
+READ_ARGUMENTS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}

@@ -82,8 +82,9 @@ CANCEL_GRACE_S = 1.0
 REPORTING_CANCEL_GRACE_S = 10.0  # for a job whose grains report, and so can be asked to stop
 
 # Models
-KEPT_LISTED = 64  # of one worker's kept values, in `status`
-TUNED_GROUP_BYTES = 64 * MIB  # of the items of one call, with `vectorize="auto"`
+KEPT_VALUES = 1024  # on one worker
+KEPT_LISTED = 64  # of those, in `status`
+TUNED_GROUP_BYTES = 64 * MIB  # of the items and results of one call, with `vectorize="auto"`
 
 # Detached runs
 RUN_SNAPSHOT_BYTES = 1 * GIB

@@ -112,7 +112,10 @@ def expected_s(assignment: Assignment, batch: SentBatch[Round]) -> float:
 
 def tuned_group(assignment: Assignment) -> int:
     """How many grains the worker should get for one call, where it tunes that."""
-    return max(min(assignment.pace.group, int(limits.TUNED_GROUP_BYTES / (assignment.job.blobs.item_bytes + 1))), 1)
+    if not assignment.pace.group:
+        return 1
+    grain_bytes = assignment.job.blobs.item_bytes + assignment.job.results.result_bytes + 1
+    return max(min(assignment.pace.group, int(limits.TUNED_GROUP_BYTES / grain_bytes)), 1)
 
 
 def _in_whole_calls(assignment: Assignment, forecast: Forecast, count: int, now_s: float) -> int:
@@ -135,6 +138,9 @@ def result_allowance(job: Job, round: Round, forecast: Forecast, index: int) -> 
     # Results so large that two per lane overflow the window must still keep every lane busy.
     largest = min(max(grain_bytes, results.value_bytes), limits.PAYLOAD_BYTES)
     window_bytes = max(job.spec.window_bytes, 2 * forecast.lanes * largest)
+    if job.spec.tunes_group:  # and so must whole calls
+        group = max(map(tuned_group, forecast.sample[0]), default=1)
+        window_bytes = max(window_bytes, 2 * (forecast.lanes + 1) * group * largest)
     on_the_way = (job.grains.undelivered.count - job.grains.unsent.count) * grain_bytes
     if results.unread_bytes + on_the_way >= window_bytes and index != results.wanted:
         return 0

@@ -272,7 +272,7 @@ class Dispatcher:
             if start in failures.doubted and blame.would_cloud_batch(assignment, round, start, now_s):
                 return False
             stop = failures.batch_stop(start, stop)
-        if job.spec.tunes_group and self._awaits_items(assignment, start, stop):
+        if job.spec.tunes_group and self._awaits_whole_call(assignment, start, stop):
             return False
         stop = self._inputs.prepare(assignment, round, start, stop)
         if stop < end and job.has_blocks:
@@ -281,7 +281,7 @@ class Dispatcher:
             self._send(assignment, start, stop, allowance, now_s)
         return stop > start
 
-    def _awaits_items(self, assignment: Assignment, start: int, stop: int) -> bool:
+    def _awaits_whole_call(self, assignment: Assignment, start: int, stop: int) -> bool:
         """Whether a batch should wait for the rest of a call's items. An iterator's may never come, or not fit."""
         job, inputs = assignment.job, self._inputs
         count = min(batches.tuned_group(assignment), stop - start)
