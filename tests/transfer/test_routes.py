@@ -148,7 +148,7 @@ def test_workers_that_cannot_link_share_a_job_with_one_that_can(tcp):
     assert pids(client) == processes and not segments(processes["off"])
 
 
-@pytest.mark.parametrize("mode", ["auto", "tcp"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("tcp", marks=pytest.mark.slow)])
 def test_each_result_arrives_though_a_link_a_worker_and_the_broker_die(tcp, mode):
     tcp.start_broker()
     tcp.start_worker("w", procs=2, GRAINFLOW_DIRECT=mode)
