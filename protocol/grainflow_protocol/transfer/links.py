@@ -46,8 +46,14 @@ class DirectLinks:
                 return None
             self._board = board
             self._dialer.serve_too(board)
-        self._dialer.is_flushed = False
+        self._ask_for_serve()
         return self._board
+
+    def _ask_for_serve(self) -> None:
+        """Any use of the socket may swallow the edge on its descriptor, so a `serve` must follow."""
+        self._dialer.is_flushed = False
+        if self._board is not None:
+            self._board.is_due = True
 
     def connect(self, client: int) -> bool:
         """Have a worker link to a client, unless that failed a moment ago. Returns whether it is up or on its way."""
@@ -67,14 +73,14 @@ class DirectLinks:
     def send(self, peer: int, message: Message, payload: Payload = NO_PAYLOAD) -> None:
         """Queue a message on a link that is up."""
         assert self._board is not None
-        self._dialer.is_flushed = False
+        self._ask_for_serve()
         self._board.send(peer, message, payload)
 
     def drop(self, peer: int | None = None) -> None:
         """Drop one link, or all, and forget any failure."""
         self._pauses = {} if peer is None else {id: pause for id, pause in self._pauses.items() if id != peer}
         if self._board is not None:
-            self._dialer.is_flushed = False
+            self._ask_for_serve()
             if peer is None:
                 self._board.drop_all()
             else:
@@ -97,7 +103,7 @@ class DirectLinks:
         if self._board is not None and self._board.is_empty:
             self.close()
         elif self._board is not None:
-            self._dialer.is_flushed = False
+            self._ask_for_serve()
             self._board.tick(elapsed_s, awaited, self.give_up)
 
     def give_up(self, client: int) -> None:
@@ -105,5 +111,5 @@ class DirectLinks:
         pause_s = min(2 * self._pauses[client][0], _LONGEST_PAUSE_S) if client in self._pauses else _FIRST_PAUSE_S
         self._pauses[client] = pause_s, pause_s
         if self._board is not None:
-            self._dialer.is_flushed = False
+            self._ask_for_serve()
             self._board.drop(client)

@@ -30,6 +30,7 @@ KNOCK, KNOCK_SHARED, DATA, BEAT, BYE = range(5)
 
 _HEAD_START_S = 0.1  # how long a client tries to dial before it also listens
 _BEAT_S = 0.2
+_LULL_S = 0.05
 _MORE_PARTS = int(zmq.RCVMORE)
 
 
@@ -62,7 +63,8 @@ class Switchboard:
         self._unsent: dict[_Peer, None] = {}
         self._broken: dict[_Peer, None] = {}
         self._beat_in_s = 0.0
-        self._is_new = True
+        self.is_due = self._is_new = True
+        self._is_idle = False  # then small messages to the broker do not pay for a look at this socket
         # Encryption runs on libzmq's I/O threads, each link on one of them.
         self._context: zmq.Context[sockets.Socket] = zmq.Context(min(os.cpu_count() or 1, 8) if is_client else 1)
         try:
@@ -128,7 +130,7 @@ class Switchboard:
 
     def send(self, id: int, message: Message, payload: Payload) -> None:
         (peer := self._peers[id]).link.send(message, payload)
-        self._unsent[peer] = None
+        self._unsent[peer], peer.idle_s, self._is_idle = None, 0.0, False
 
     def drop(self, id: int) -> None:
         if (peer := self._peers.pop(id, None)) is None:
@@ -166,6 +168,7 @@ class Switchboard:
                     self._offer(peer)
             elif must_beat:  # sending is also the one sure way to learn that a connection has closed
                 self._post(peer, peer.identity, BEAT)
+        self._is_idle = all(peer.idle_s > _LULL_S for peer in self._peers.values())
 
     def serve(self) -> bool:
         """Send and receive everything that needs no waiting. Returns whether anything happened."""
@@ -182,6 +185,7 @@ class Switchboard:
                     frames.append(sockets.receive(socket, sockets.NO_WAIT, False))
                 self._receive(identity, frames)
             else:
+                self.is_due = not self._is_idle
                 return happened
             happened = True
 
@@ -219,7 +223,7 @@ class Switchboard:
         if kind == BYE:
             self._broken[peer] = None
         elif kind == DATA:
-            peer.idle_s = 0.0
+            peer.idle_s, self._is_idle = 0.0, False
             self._unsent[peer] = None  # it may return credit, or have been given some
             try:
                 self._read(peer, frames[1:])

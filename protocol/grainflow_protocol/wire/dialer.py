@@ -72,6 +72,7 @@ class Companion(Protocol):
     """Another socket, which whoever serves a dialer serves too."""
 
     descriptors: list[int]
+    is_due: bool  # otherwise it needs serving only when one of its descriptors is readable
 
     def serve(self) -> bool: ...
 
@@ -129,8 +130,8 @@ class Dialer:
     def serve(self, *, skip_monitor: bool = False) -> bool:
         """Send and receive everything that needs no waiting. Returns whether anything happened.
 
-        With `skip_monitor`, the check for a disconnection may be skipped. The monitor's descriptor then stays readable,
-        so a later call makes it.
+        With `skip_monitor`, the check for a disconnection may be skipped, and so may an idle companion. Their
+        descriptors then stay readable, so a later call makes up for it.
         """
         if self._open is None:
             if self._context.closed or time.monotonic() < self._dial_at_s:
@@ -140,7 +141,7 @@ class Dialer:
             return True
         socket, monitor = self._open
         try:
-            happened = self._exchange(socket)
+            happened = self._exchange(socket, skip_monitor)
         except _SilenceChanged:
             self.reconnect()
             self.serve()
@@ -163,7 +164,7 @@ class Dialer:
             return True
         return happened
 
-    def _exchange(self, socket: sockets.Socket) -> bool:
+    def _exchange(self, socket: sockets.Socket, may_skip: bool) -> bool:
         link, happened = self._link, False
         while True:
             for frame in link.take_frames():
@@ -171,7 +172,8 @@ class Dialer:
                 sockets.send(socket, frame, flags, len(frame) < sockets.COPIED_BYTES)
             self.is_flushed = True
             if not sockets.get(socket, sockets.EVENTS) & sockets.READABLE:
-                if self._companion is None or not self._companion.serve():
+                companion = self._companion
+                if companion is None or (may_skip and not companion.is_due) or not companion.serve():
                     return happened
                 happened = True
                 continue
