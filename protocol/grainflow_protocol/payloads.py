@@ -110,6 +110,8 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType:
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name from tracebacks
         if kind is types.FunctionType or issubclass(kind, type):
+            if kind is type and value.__module__ in _OWN_MODULES:
+                return NotImplemented  # every job names these, and they need no looking up
             return self._reduce_code(value)
         if kind is Frozen:
             self._referenced += referenced_by(value.parts)
@@ -182,6 +184,7 @@ class Dump(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, ((fill, attributes), self._device is None), None, None, classes.complete
 
 
+_OWN_MODULES = "grainflow_protocol.program", "grainflow_protocol.classes", "grainflow_protocol.payloads"
 _RANDOM_MODULES = {"random", "numpy.random._generator", "numpy.random.mtrand"}
 _GENERATORS = {"Random", "Generator", "RandomState"}
 _COPIED_GENERATOR = (

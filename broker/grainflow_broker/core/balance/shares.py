@@ -11,6 +11,7 @@ from grainflow_broker.core.state.model import Assignment, Job, Plan
 from grainflow_protocol.wire.spans import Span
 
 _TRIVIAL_S = 0.002  # with less work than this, paces say more about noise than about workers
+BRIEF_S = _TRIVIAL_S / 4  # about a round trip
 _MARGIN = 0.004
 _LEAST_HORIZON = 4
 
@@ -59,7 +60,7 @@ def is_brief(job: Job, shares: Plan) -> bool:
         total += grains
         longest_s = max(longest_s, assignment.pace.seconds * max(grains, 1))
     return (
-        0 < longest_s < _TRIVIAL_S / 4
+        0 < longest_s < BRIEF_S
         and job.results.unread_bytes + total * job.results.result_bytes < job.spec.window_bytes / 2
     )
 
@@ -78,7 +79,7 @@ def _free_in_s(assignment: Assignment, now_s: float) -> float:
 
 def _planning_pace(assignment: Assignment, usual: float, is_trivial: bool) -> float:
     seconds = assignment.pace_s
-    if not seconds or (is_trivial and seconds < _TRIVIAL_S / 4):
+    if not seconds or (is_trivial and seconds < BRIEF_S):
         return usual
     return seconds if assignment.pace.is_trusted or assignment.pace.is_measured else usual
 
@@ -131,7 +132,7 @@ def _rebalance(job: Job, shares: Plan, paces: dict[Assignment, float]) -> None:
     works = {assignment: job.costs.total(share) for assignment, share in shares.items()}
     finish = {assignment: work * paces[assignment] for assignment, work in works.items()}
     end_s = sum(works.values()) / sum(1 / pace for pace in paces.values())
-    margin_s = max(_TRIVIAL_S / 4, _MARGIN * end_s, sweep_s(len(shares)) / 4)
+    margin_s = max(BRIEF_S, _MARGIN * end_s, sweep_s(len(shares)) / 4)
     givers = sorted(
         (assignment for assignment in shares if finish[assignment] > end_s + margin_s),
         key=lambda assignment: -finish[assignment],

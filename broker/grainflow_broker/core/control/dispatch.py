@@ -197,7 +197,8 @@ class Dispatcher:
             demand.wants_work[assignment] = None
             return
         while batches.wants_more(assignment):
-            if not job.grains.unsent or not self._send_batch(assignment, demand.round, demand.forecast(now_s), now_s):
+            has_none = not job.grains.unsent or (job.total is None and _awaits_source(job))
+            if has_none or not self._send_batch(assignment, demand.round, demand.forecast(now_s), now_s):
                 demand.wants_work[assignment] = None
                 return
             if len(share.sent) == 1 and len(self._woken) > _FED_AT_ONCE:
@@ -434,6 +435,12 @@ def _awaits_items(assignment: Assignment) -> bool:
     """Whether its next items have been asked for and have not come, so that those of others are no news for it."""
     queue, blobs = assignment.share.queue, assignment.job.blobs
     return bool(queue) and (BlobKind.ITEMS, queue[0][0]) in blobs.pulls and blobs.blocks.find(queue[0][0]) is None
+
+
+def _awaits_source(job: Job) -> bool:
+    """Whether all that a stream has supplied has been sent, and it has been asked for more."""
+    first = job.grains.unsent.first()[0]
+    return first >= job.blobs.supplied and job.blobs.is_item_requested(first)
 
 
 def _feeding_order(assignment: Assignment, now_s: float) -> tuple[bool, bool, float]:

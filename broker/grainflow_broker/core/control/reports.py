@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import itemgetter
 
+from grainflow_broker.core.balance import shares
 from grainflow_broker.core.control import migration, records
 from grainflow_broker.core.control.dispatch import Dispatcher
 from grainflow_broker.core.control.faults import Faults
@@ -18,6 +19,7 @@ from grainflow_protocol.wire.messages import Folded, Report, Results
 from grainflow_protocol.wire.spans import Span
 
 _SECONDS = itemgetter(2)  # of a sample
+_LEARNING_ROUNDS = 8
 
 
 class Reports:
@@ -64,7 +66,9 @@ class Reports:
         if report.trace and round.totals.add_trace((worker.name, worker.hello.id, now_s, report.trace)):
             records.send_trace(job, round, now_s)
         if timed:
-            assignment.timing.observe(report.ran, ran, grains, seconds, job.costs, len(job.assignments))
+            # In a round that is as brief as expected, a timing is mostly noise.
+            if not (seconds < shares.BRIEF_S and job.rounds_run > _LEARNING_ROUNDS and self._dispatcher.is_brief(job)):
+                assignment.timing.observe(report.ran, ran, grains, seconds, job.costs, len(job.assignments))
             self._faults.passed(assignment, round, report.ran, grains, now_s)
         if report.returned:
             assignment.timing.end_trial()  # or a worker that another job ties up would get that grain again and again
