@@ -51,7 +51,7 @@ def test_results_arguments_and_exceptions(executor):
     assert executor.submit(dict, fn=1, self=2).result() == {"fn": 1, "self": 2}
     assert list(executor.map(pow, range(3000), [2] * 3000, chunksize=7)) == [x * x for x in range(3000)]
     error = executor.submit(lambda: 1 / 0).exception()
-    assert type(error) is ZeroDivisionError and "on worker local-" in error.__notes__[0]
+    assert type(error) is ZeroDivisionError and "on worker local-" in error.__notes__[-1]
     assert type(executor.submit(sys.exit, 3).exception()) is SystemExit
     assert type(executor.submit(ValueError, "returned, not raised").result()) is ValueError
     large = executor.submit(lambda a: np.negative(a, out=a), np.arange(100_000)).result()
