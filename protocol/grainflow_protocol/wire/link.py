@@ -70,6 +70,7 @@ class ChunkHeader(bytes):
 Payload = Sequence[Any]
 NO_PAYLOAD: Payload = ()
 
+_is_all_bytes = frozenset({bytes}).issuperset
 _encode = msgspec.msgpack.Encoder().encode
 # Each part is its bytes, the size of what follows in chunks, or a reference.
 _decode = msgspec.msgpack.Decoder(list[tuple[ANY_MESSAGE, list[bytes | int | Reference]]]).decode
@@ -170,7 +171,12 @@ class Link:
                 self._end_frame()
             return
         assert isinstance(message, JobMessage)
-        described, large = [], []
+        described: list[Any] = []
+        large = []
+        if _is_all_bytes(map(type, payload)) and (size := sum(map(len, payload))) < limits.INLINE_PART_BYTES:
+            # A long batch of small results has many parts, which the broker need not look at one by one.
+            described, payload = list(payload), ()
+            self._envelope_bytes += size
         for part in payload:
             size = len(part)
             fits = size < limits.INLINE_PART_BYTES and self._envelope_bytes < 4 * limits.CHUNK_BYTES

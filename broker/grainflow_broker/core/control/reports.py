@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import itemgetter, lt
 
 from grainflow_broker.core.balance import shares
 from grainflow_broker.core.control import migration, records
@@ -20,6 +20,7 @@ from grainflow_protocol.wire.spans import Span
 
 _SECONDS = itemgetter(2)  # of a sample
 _LEARNING_ROUNDS = 8
+_FEW_RANGES = 8
 
 
 class Reports:
@@ -113,6 +114,10 @@ def _joined(ranges: Sequence[Span] | Sequence[Sample]) -> tuple[list[Span], int]
     spans: list[Span] = []
     if not ranges:
         return spans, 0
+    if len(ranges) > _FEW_RANGES:
+        starts, stops, *_ = zip(*ranges, strict=True)
+        if starts[1:] == stops[:-1] and all(map(lt, starts, stops)):
+            return [(starts[0], stops[-1])], stops[-1] - starts[0]
     first = reach = ranges[0][0]
     grains = 0
     for each in ranges:
