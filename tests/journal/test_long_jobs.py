@@ -171,7 +171,9 @@ def test_a_client_killed_at_any_moment_goes_on_to_the_same_sum(tcp, tmp_path):
     resumed = output_of(tcp.run_script(SUMMER, journal, log))
     assert count() - before < 10_000
     tcp.start_worker("quick")
-    assert resumed == output_of(tcp.run_script(SUMMER, "", log))
+    # Each run also warns that GRAIN_S differs, and names whichever worker read it first.
+    (total,) = re.findall("^sum .*", resumed, re.MULTILINE)
+    assert total in output_of(tcp.run_script(SUMMER, "", log)).splitlines()
 
 
 def test_a_client_killed_at_70_percent_runs_only_the_rest(tcp, tmp_path, book):
