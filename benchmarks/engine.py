@@ -10,29 +10,28 @@ from floors import echo_cluster
 import grainflow as gf
 
 
-def _beside_floors(case, target, ours, workers, messages):
-    """Medians of 100 calls, in 21 interleaved turns. The second floor has our encryption, and forwards in Python."""
-    with echo_cluster(workers) as bare, echo_cluster(workers, encrypted=True, in_python=True) as alike:
-        actions = ours, lambda: bare(messages), lambda: alike(messages)
+def _beside_floor(case, ours, workers, messages):
+    """Medians of 100 calls, in 21 interleaved turns. The floor has our encryption, and only forwards, in Python."""
+    with echo_cluster(workers) as floor:
+        actions = ours, lambda: floor(messages)
         turns = [[median(timed(action) for _ in range(100)) for action in actions] for _ in range(21)]
-    ratio, alike_ratio = (median(turn[0] / turn[floor] for turn in turns) for floor in (1, 2))
-    ours_ms, floor_ms, _ = (1000 * median(column) for column in zip(*turns, strict=True))
-    figure = (
-        f"{ratio:.1f} times bare pyzmq ({ours_ms:.2f} and {floor_ms:.2f} ms), {alike_ratio:.1f} times the second floor"
-    )
-    report(case, figure, target, ratio <= target)
+    ratio = median(ours_s / floor_s for ours_s, floor_s in turns)
+    ours_ms, floor_ms = (1000 * median(column) for column in zip(*turns, strict=True))
+    report(case, f"{ratio:.1f} times the floor ({ours_ms:.2f} and {floor_ms:.2f} ms)", 2, ratio <= 2)
 
 
 def one_grain():
     with tcp_cluster(2) as (client, _):
-        _beside_floors("a one-grain `map`", 2.5, lambda: client.map(no_op, [1]), 2, 1)
+        _beside_floor("a one-grain `map`", lambda: client.map(no_op, [1]), 2, 1)
+        with client.executor() as executor:
+            _beside_floor("one `submit` and its result", lambda: executor.submit(no_op, 1).result(), 2, 1)
 
 
 def empty_round():
     for count in (2, 6):
         with tcp_cluster(count) as (client, _):
             case = f"a round of one no-op on each of {count} workers"
-            _beside_floors(case, 2, SpreadJob(client, no_op, range(count)).run, count, count)
+            _beside_floor(case, SpreadJob(client, no_op, range(count)).run, count, count)
 
 
 def stream_memory():

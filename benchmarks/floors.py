@@ -1,4 +1,4 @@
-"""Bare pyzmq: what any design with a broker must pay."""
+"""Bare pyzmq: what any design with an encrypted broker in Python must pay."""
 
 import contextlib
 import functools
@@ -8,14 +8,12 @@ import os
 import zmq
 
 
-def _proxy(pipe, keys, in_python):
+def _proxy(pipe, keys):
     context = zmq.Context(min(os.cpu_count(), 8))  # I/O threads, as many as the broker has
     front, back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
-    for socket in (front, back) if keys else ():
+    for socket in (front, back):
         socket.curve_server, socket.curve_secretkey = True, keys[1]
     pipe.send([socket.bind_to_random_port("tcp://127.0.0.1") for socket in (front, back)])
-    if not in_python:
-        zmq.proxy(front, back)
     while True:
         for source, _ in zmq.zmq_poll([(front, zmq.POLLIN), (back, zmq.POLLIN)], -1):
             (back if source is front else front).send_multipart(source.recv_multipart())
@@ -23,8 +21,7 @@ def _proxy(pipe, keys, in_python):
 
 def _connect(context, port, keys):
     socket = context.socket(zmq.DEALER)
-    if keys:
-        socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = keys[0], *keys
+    socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = keys[0], *keys
     socket.connect(f"tcp://127.0.0.1:{port}")
     return socket
 
@@ -36,12 +33,12 @@ def _echo(port, keys):
 
 
 @contextlib.contextmanager
-def _proxied(workers, encrypted, in_python):
-    """A client's socket. The proxy is libzmq's own, or else a Python loop that only forwards."""
+def echo_cluster(workers):
+    """Gives a function that sends n small messages through a proxy, one to each worker in turn, and awaits them."""
     spawn = multiprocessing.get_context("spawn")
-    keys = zmq.curve_keypair() if encrypted else None
+    keys = zmq.curve_keypair()
     ours, theirs = spawn.Pipe()
-    processes = [spawn.Process(target=_proxy, args=(theirs, keys, in_python), daemon=True)]
+    processes = [spawn.Process(target=_proxy, args=(theirs, keys), daemon=True)]
     processes[0].start()
     front, back = ours.recv()
     for _ in range(workers):
@@ -51,7 +48,7 @@ def _proxied(workers, encrypted, in_python):
         try:
             while len(set(_exchange(socket, workers, b""))) < workers:
                 pass  # until all have connected
-            yield socket
+            yield functools.partial(_exchange, socket)
         finally:
             for process in processes:
                 process.kill()
@@ -62,10 +59,3 @@ def _exchange(socket, count, message=b"x"):
     for _ in range(count):
         socket.send(message)
     return [socket.recv() for _ in range(count)]
-
-
-@contextlib.contextmanager
-def echo_cluster(workers, *, encrypted=False, in_python=False):
-    """Gives a function that sends n small messages through a proxy, one to each worker in turn, and awaits them."""
-    with _proxied(workers, encrypted, in_python) as socket:
-        yield functools.partial(_exchange, socket)
