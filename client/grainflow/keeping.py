@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import os
+import re
 import reprlib
 import threading
 import types
@@ -32,6 +34,7 @@ Idle = float | str | timedelta | None
 
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})
 _REMEMBERED_CALLS = 256
+_SECRET_NAME = re.compile("token(?!iz)|key|secret|passw|auth|credential", re.IGNORECASE)
 
 
 @overload
@@ -170,10 +173,9 @@ class Kept(payloads.Referenced, Generic[P, R]):
         modules = frozenset(name.partition(".")[0] for name in captured.uses.modules | given.uses.modules)
         if "__spec__" in getattr(self._function, "__globals__", ()):  # it came with its module, and not by value
             modules |= {self.__module__.partition(".")[0]}
-        shown = [*map(_shown, args), *(f"{name}={_shown(value)}" for name, value in kwargs.items())]
         return Request(
             self.name,
-            f"{self.__name__}({', '.join(shown)})",
+            f"{self.__name__}({_shown_arguments(self._function, args, kwargs)})",
             code,
             arguments,
             self._idle_s,
@@ -214,10 +216,32 @@ def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and type(value) in {*_PLAIN, float} and value == default)
 
 
-def _shown(value: Any) -> str:
+def _shown_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    try:
+        names = list(inspect.signature(function, follow_wrapped=False).parameters)
+    except (TypeError, ValueError):
+        names = []
+    by_position = map(_shown, itertools.chain(names, itertools.repeat("")), args)
+    return ", ".join([*by_position, *(f"{name}={_shown(name, value)}" for name, value in kwargs.items())])
+
+
+def _shown(parameter: str, value: Any) -> str:
     if isinstance(value, Device):
         return "device"
-    return reprlib.repr(value) if type(value) in {*_PLAIN, float, File} else f"<{type(value).__name__}>"
+    if type(value) not in {*_PLAIN, float, File} or (type(value) in (str, bytes) and _may_be_secret(parameter, value)):
+        return f"<{type(value).__name__}>"
+    return reprlib.repr(value)
+
+
+def _may_be_secret(parameter: str, text: str | bytes) -> bool:
+    """Everyone who can see the cluster's status sees a kept value's arguments. A URL may hold a password."""
+    if current.kept_values is None:
+        return True  # only a worker shows them
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    sent = current.kept_values.sent_variables()
+    private = (value for name, value in os.environb.items() if _SECRET_NAME.search(os.fsdecode(name)))
+    known = filter(None, (*sent.values(), *private))
+    return bool(_SECRET_NAME.search(parameter)) or any(each in data for each in (b"://", *known))
 
 
 class _Contents(Contents):

@@ -158,6 +158,29 @@ def test_status_lists_a_value_until_it_has_been_idle_for_long_enough(one):
     assert "model('lasting')" not in kept(one)
 
 
+def test_status_shows_no_argument_that_may_be_a_secret(cluster):
+    @gf.keep
+    def connect(name, other, api_key=None, **options):
+        return name
+
+    def grain(_):
+        connect("a", "Bearer " + os.environ["SENT"])
+        connect("b", "db://me:hunter2@host")
+        connect("c", 1, "hunter2", token=b"hunter2")
+        os.environ["OWN_PASSWORD"] = "swordfish"
+        connect("d", "swordfish")
+
+    with gf.Client(cluster, variables={"SENT": "hunter2" * 20}) as client:
+        client.map(grain, [0])
+        eventually(lambda: sum(name.startswith("connect(") for name in kept(client)) == 4)
+        assert sorted(name for name in kept(client) if name.startswith("connect(")) == [
+            "connect('a', <str>)",
+            "connect('b', <str>)",
+            "connect('c', 1, <str>, token=<bytes>)",
+            "connect('d', <str>)",
+        ]
+
+
 def test_a_changed_file_broadcast_or_variable_loads_afresh(cluster, tmp_path):
     (path := tmp_path / "weights").write_text("one")
     read, file = gf.keep(lambda file: (file.read_text(), uuid.uuid4())), gf.File(path)

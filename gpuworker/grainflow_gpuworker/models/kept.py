@@ -190,6 +190,10 @@ class KeptValues:
             if host.is_short():
                 self._drop(_first((it for it in self._entries if not it.jobs), lambda it: it.used_s))
 
+    def sent_variables(self) -> dict[str, bytes | None]:
+        """The running job's, whose values no label may show."""
+        return {} if (job := self._workspaces.job) is None else job.spec.environment.variables
+
     def listed(self) -> list[KeptValue]:
         """For the broker. It counts as telling it."""
         self.has_changed, now_s = False, time.monotonic()
