@@ -157,6 +157,22 @@ def test_the_progress_bar_shows_the_latest(client, capsys):
     assert "loss=0.25 note=[red]" in " ".join(capsys.readouterr().err.split())
 
 
+def test_a_long_report_leaves_room_for_the_bar(client, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    client.map(lambda _: gf.report(**{f"value{n}": n for n in range(20)}), [0], progress=True, name="training")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("training " + "━" * 24 + " 1/1 0:00:0") and "value0=0" in line
+
+
+def test_a_stop_that_ends_the_call_says_how_to_go_on(client):
+    def train(_):
+        while True:
+            gf.report(loss=1)
+
+    with pytest.raises(gf.Stopped, match='pass errors="return"'):
+        client.map(train, [0], on_report=lambda report: report.stop())
+
+
 def test_an_error_in_on_report_ends_the_call(client, tmp_path):
     with pytest.raises(KeyError, match="on_report"):
         client.map(endless, [tmp_path / "marker"], on_report=lambda report: report.values["loss"])

@@ -80,6 +80,8 @@ def error_of(arrival: Arrival, loader: Loader, round: RoundLedger) -> BaseExcept
     if "seed" not in loader.options and not failed.is_stopped:  # nothing else records it
         note = f"grainflow: the job drew seed={int.from_bytes(spec.seed, 'little')}"
         failures.add_note(error, note, before_last=bool(arrival.payload))
+    if failed.is_stopped and not (loader.ledger.returns_errors or spec.reduces or spec.gang):
+        failures.add_note(error, 'grainflow: for the other grains to go on, pass errors="return"', before_last=True)
     if arrival.payload:
         missing_files.add_hint(error)
     return error

@@ -94,13 +94,16 @@ class _TerminalBar:
 def _start_display() -> Any:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.table import Column
 
+    rest_of_line = Column(ratio=1, no_wrap=True)  # so a long report is cut, and not the bar or the count
     progress = Progress(
         TextColumn("{task.description}", markup=False),
-        BarColumn(),
+        BarColumn(24),
         MofNCompleteColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
-        TextColumn("{task.fields[report]}", style="dim", markup=False),
+        TextColumn("{task.fields[report]}", style="dim", markup=False, table_column=rest_of_line),
+        expand=True,
         console=Console(stderr=True),
         transient=True,
         # Prints go above the bar only if they were headed for the terminal anyway.
