@@ -90,3 +90,19 @@ def test_anything_with_a_length_and_slices_is_read_on_demand(client):
     with client.job(lambda item: int(item[1000:]), shelf, gf.add) as job:
         assert job.run().value == sum(range(10_000))
     assert shelf.longest < 1000
+
+
+def test_a_data_set_that_takes_any_index_ends_at_its_length(client, tmp_path):
+    class Squares:
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return index * index
+
+    assert client.map(abs, Squares()) == list(client.imap(abs, Squares())) == [0, 1, 4, 9, 16]
+    assert client.flow(Squares()).sum() == client.map_reduce(abs, Squares(), gf.add) == 30
+    assert client.map(abs, Squares(), key=str) == [0, 1, 4, 9, 16]
+    for checkpoint in None, tmp_path / "journal":
+        with client.job(abs, Squares(), gf.add, checkpoint=checkpoint) as job:
+            assert job.run().value == 30

@@ -14,7 +14,7 @@ from grainflow.ledger.requests import Block
 from grainflow.options import Options
 from grainflow.shipping import items as sources
 from grainflow.shipping import keys, pickling, script_settings
-from grainflow_protocol import current, payloads, values
+from grainflow_protocol import current, payloads
 from grainflow_protocol.classes import Definitions
 from grainflow_protocol.errors import GrainflowError
 from grainflow_protocol.grain import Grain
@@ -142,7 +142,7 @@ class _Call:
         from grainflow.journal.keyed import KeyedCheckpoint
 
         if self.kind == "rounds" and not sources.is_sequence(items):
-            items = [values.detach(item) for item in items]  # an iterator may reuse what it yields
+            items = sources.listed(items)
         known = items if sources.is_sequence(items) else None
         # Journals store these three names and the phrases of `_describe`, so they must not change.
         code = {"the function": self.function, "setup": self.options.get("setup"), "reduce": self.workers_reduce}

@@ -9,7 +9,7 @@ import numbers
 import operator
 import sys
 import time
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from grainflow.shipping.pickling import cannot_send, first_culprit
@@ -162,7 +162,7 @@ class IteratorItems(Items):
         super().__init__(None)
         self._group = group
         self.expected = operator.length_hint(iterable) or None
-        self._iterator = iter(iterable)
+        self._iterator = iterate(iterable)
 
     def read(self, most: int) -> tuple[list[Block], bool]:
         """The next blocks, and whether the items have ended. It runs the user's code, so call it without the lock."""
@@ -200,6 +200,17 @@ class IteratorItems(Items):
         except Exception as error:
             self.error = error
         return items, len(items) < most
+
+
+def iterate(items: Any) -> Iterator[Any]:
+    """A data set that makes an item for any index ends at its length, as it does in PyTorch's loader."""
+    is_indexed = hasattr(items, "__len__") and not hasattr(items, "__iter__")
+    return itertools.islice(items, len(items)) if is_indexed else iter(items)
+
+
+def listed(items: Any) -> list[Any]:
+    """Copies of them all, since an iterator may reuse what it yields."""
+    return [values.detach(item) for item in iterate(items)]
 
 
 def _item_in(block: Block | None, index: int) -> Any:
@@ -281,8 +292,8 @@ def for_rounds(items: Any, group: int = 1, notes: Annotator = NO_NOTES) -> Items
         return SequenceItems(items, Access.READ_ONLY, group)  # such as a data set in a file; a tensor is copied
     # One by one, since an iterator may reuse what it yields.
     is_listed = type(items) in (list, tuple)
-    listed = items if is_listed else [_kept(index, item) for index, item in enumerate(items)]
-    sequence = SequenceItems(listed, Access.READ_ONLY, group)
+    kept = items if is_listed else [_kept(index, item) for index, item in enumerate(iterate(items))]
+    sequence = SequenceItems(kept, Access.READ_ONLY, group)
     sequence.notes = notes
     sequence.snapshot()
     return sequence

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from grainflow.shipping import items as sources
-from grainflow_protocol import values
 
 
 def read(items: Any, key: Callable[[Any], Any]) -> tuple[Any, list[str]]:
     """The items as a sequence, and their keys. An iterator is read to its end."""
     sources.check_iterable(items)
     if not sources.is_sequence(items):
-        items = [values.detach(item) for item in items]  # an iterator may reuse what it yields
+        items = sources.listed(items)
     indices: dict[str, int] = {}
     for index, item in enumerate(items):
         if not isinstance(text := key(item), str):
