@@ -103,6 +103,16 @@ def test_a_folder_arrives_whole_and_a_program_can_be_run(far):
     assert far.map(grain, [gf.File("tool/")]) == [(["deep", "empty", "run"], "ran\n", "x")]
 
 
+def test_a_slash_leads_into_a_folder_and_other_methods_of_a_path_say_what_to_use(either):
+    write({"set/inner": "x"})
+    folder = gf.File("set")
+    assert either.map(lambda file: (file.read_text(), (folder / "inner").read_text()), [folder / "inner"]) == [
+        ("x", "x")
+    ]
+    with pytest.raises(AttributeError, match=r"Path\(file\).with_suffix"):
+        either.map(lambda file: file.with_suffix(".png"), [folder])
+
+
 def test_it_returns_as_the_clients_own_and_a_workers_own_is_refused(far):
     write({"a": "a"})
     (back,) = far.map(lambda file: file.read_text() and file, [gf.File("a")])

@@ -11,7 +11,7 @@ import glob
 import os
 import weakref
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from grainflow_protocol import current, payloads
 
@@ -93,6 +93,18 @@ class File(payloads.Referenced, os.PathLike[str]):
         """All of its content, decoded."""
         with self.open(encoding=encoding, errors=errors) as file:
             return str(file.read())
+
+    def __truediv__(self, name: str | os.PathLike[str]) -> File | Path:
+        """Something inside this folder."""
+        return Path(self, name) if self._is_clients else File(os.path.join(self.source, name))
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            # `parent` and `with_suffix` would lead to files that only the client's machine has.
+            is_paths = not name.startswith("_") and hasattr(Path, name)
+            hint = f": Path(file).{name} is that of its copy, beside which no other file is sent" if is_paths else ""
+            raise AttributeError(f"a gf.File has no attribute {name!r}{hint}")
 
     def __fspath__(self) -> str:
         if not self._is_clients:
