@@ -235,7 +235,7 @@ def _errors(name: str, value: Any) -> str:
 
 
 def _vectorize(name: str, value: Any) -> int | str:
-    if not isinstance(value, str):
+    if not isinstance(value, str | bool):
         return positive(name, value)
     if value != "auto":
         raise TypeError(f"{name} must be a whole number or 'auto', not {value!r}")

@@ -47,6 +47,9 @@ class Session:
         insecure = options.switch("insecure", insecure)
         if isinstance(address, LocalCluster):
             address._check_open()
+        elif isinstance(address, int | list | tuple):
+            meant = f"gf.LocalCluster({address})" if isinstance(address, int) else f"hosts={address!r}"
+            raise TypeError(f"the address must be text, not {type(address).__name__}: did you mean to pass {meant}?")
         setting = "the address"
         if address is None and hosts is None and (address := settings.variable("GRAINFLOW_ADDRESS") or None):
             setting = "GRAINFLOW_ADDRESS"

@@ -498,7 +498,10 @@ def _one_each(returned: Any, count: int) -> list[Any]:
     )
     results = list(returned) if is_listed else None
     if results is None or len(results) != count:
-        got = f"a {type(returned).__qualname__}" if results is None else len(results)
+        kind = (
+            "single value with no dimensions" if getattr(returned, "ndim", None) == 0 else type(returned).__qualname__
+        )
+        got = f"a {kind}" if results is None else len(results)
         raise JobError from ValueError(
             f"with vectorize, fn returns a result for each item: it got {count} and returned {got}"
         )
