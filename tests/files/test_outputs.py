@@ -114,6 +114,19 @@ def test_the_client_checks_names_too_and_follows_no_link_outwards(either, tmp_pa
     assert "inside the folder" in trouble.text and not os.path.exists("x")
 
 
+@pytest.mark.parametrize("order", [(0, 1, 0, 2), (0, 0, 1, 1, 2), (0, 1, 2, 0, 1, 2), (0, 1, 2, 1, 2)])
+def test_a_piece_that_comes_by_two_routes_changes_nothing(tmp_path, order):
+    """What was sent on a direct link that stalled may arrive after its repeat by the relay, and after later pieces."""
+    from grainflow.shipping.outputs import OutputFolder
+    from grainflow_protocol.files.transfers import Commit, Deliver, Member
+
+    folder = OutputFolder(str(tmp_path), is_durable=False, first_try_wins=False)
+    commit = Commit(1, 0, 0, 1, [b"x"], [Member(b"x", 7, 3)])
+    for at in order:
+        assert not any(folder.deliver(Deliver([(7, at)], [commit] if at == 2 else []), [b"abc"[at : at + 1]]))
+    assert tree_of(tmp_path) == {"x": "abc"}
+
+
 def test_what_is_there_already_is_written_over_and_nothing_else_is_lost(either):
     write({"runs/0/deep/a": "old", "runs/0/mine": "mine", "taken/kept": "kept"})
     either.map(varied, [0])

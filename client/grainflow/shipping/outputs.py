@@ -132,7 +132,8 @@ class OutputFolder:
             if draft not in self._troubles:
                 if not offset:
                     self._open_drafts()
-                with path.open("r+b" if offset else "wb") as file:
+                # A piece that was sent by two routes may come again after later ones, so the first must not truncate.
+                with path.open("r+b" if offset or path.exists() else "wb") as file:
                     file.seek(offset)
                     file.write(data)
         except OSError as error:
