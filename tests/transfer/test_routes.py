@@ -39,6 +39,23 @@ with gf.Client() as client:
             import os, signal
             os.kill(os.getpid(), signal.SIGSTOP)
 """
+SHORT_OF_DESCRIPTORS = """
+import contextlib, os, resource
+import numpy as np, grainflow as gf
+with gf.Client() as client:
+    client.map(len, [bytes(100_000)])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    files = []
+    with contextlib.suppress(OSError):
+        while True:
+            files.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(4):
+        os.close(files.pop())
+    assert all((result == -1).all() for result in client.map(np.negative, [np.ones(1 << 18)] * 4))
+    files += [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
+    for file in files:
+        os.close(file)
+"""
 
 
 def arrays(count, size=MIB):
@@ -227,6 +244,13 @@ def test_files_go_straight_and_survive_the_loss_of_their_link(tcp, tmp_path, mon
         monkeypatch.setattr(inputs, "read", dropping(inputs.read))
         monkeypatch.setattr(outputs.OutputFolder, "deliver", dropping(outputs.OutputFolder.deliver))
         copy()
+
+
+def test_a_client_that_is_short_of_descriptors_keeps_them_and_uses_the_relay(tcp):
+    tcp.start_broker()
+    tcp.start_worker("w")
+    script = tcp.run_script(SHORT_OF_DESCRIPTORS)
+    assert script.wait(60) == 0, script.log.read_text()
 
 
 def test_a_bad_setting_is_named(tcp, monkeypatch):

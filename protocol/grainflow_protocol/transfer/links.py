@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import errno
+import os
+import sys
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from grainflow_protocol.transfer.switchboard import Switchboard
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+_SPARE_DESCRIPTORS = 64  # a switchboard takes up to about 40, and each of its links 3
 
 
 class DirectLinks:
@@ -36,13 +40,16 @@ class DirectLinks:
         return self._board is not None or bool(self._pauses)
 
     def _opened(self) -> Switchboard | None:
-        if self._board is None and self._mode != "off":
+        """The switchboard, if it may make another link."""
+        if self._mode == "off" or not _has_spare_descriptors():
+            return None
+        if self._board is None:
             from grainflow_protocol.transfer.switchboard import Switchboard
 
             shares = self._mode == "auto"
             try:
                 board = Switchboard(self._dialer, self.listener, self._listen, is_client=self._is_client, shares=shares)
-            except (OSError, zmq.ZMQError):  # such as no descriptors left
+            except (OSError, zmq.ZMQError):  # the relay still works
                 return None
             self._board = board
             self._dialer.serve_too(board)
@@ -113,3 +120,13 @@ class DirectLinks:
         if self._board is not None:
             self._ask_for_serve()
             self._board.drop(client)
+
+
+def _has_spare_descriptors() -> bool:
+    """libzmq aborts the process if it finds none for its threads, and the user's code needs some too."""
+    if sys.platform == "win32":
+        return True
+    try:
+        return not 0 < os.sysconf("SC_OPEN_MAX") < len(os.listdir("/dev/fd")) + _SPARE_DESCRIPTORS
+    except OSError as error:
+        return error.errno != errno.EMFILE
