@@ -1,8 +1,10 @@
 """Shared memory and the switchboard, within one process."""
 
 import contextlib
+import itertools
 import os
 import random
+import types
 from collections import deque
 
 import msgspec
@@ -12,10 +14,11 @@ import zmq
 from clusters import TOKEN, eventually
 from grainflow_protocol.transfer import segment, switchboard
 from grainflow_protocol.transfer.switchboard import Offer, Switchboard
+from grainflow_protocol.transfer.worker_end import WorkerEnd
 from grainflow_protocol.wire import limits
 from grainflow_protocol.wire import messages as m
 from grainflow_protocol.wire.keys import derive_keys
-from grainflow_protocol.wire.link import ChunkHeader, Link
+from grainflow_protocol.wire.link import ChunkHeader, Link, Reference
 from wild_peers import damaged, wild_message
 
 WORKER, CLIENT = 1, 2
@@ -52,6 +55,25 @@ def test_a_handle_from_another_host_opens_nothing_here(tmp_path):
         with pytest.raises(PermissionError):
             os.ftruncate(descriptor, 0)
     assert len(os.listdir("/proc/self/fd")) <= len(before)
+
+
+def test_a_failed_link_gives_the_worker_one_message_at_a_time():
+    """A recall makes the worker report. If the next came inside that, it would report the same grains twice."""
+    links = types.SimpleNamespace(is_up=lambda client: False, connect=lambda client: True)
+    spec, events = m.JobSpec("f", id=5), []
+
+    def to_worker(message, payload):
+        if type(message) is m.Recall:
+            events.append("begun")
+            end.send(m.Report(1, 1, [(0, 1, 0.0)], [], [(0, 1)], m.Times()), [bytes(limits.MIB)])
+            events.append("ended")
+
+    end = WorkerEnd(links, lambda *sent: None, to_worker, lambda handle: spec, itertools.count(1).__next__)
+    for start in (1, 2):
+        end.receive(m.Blob(1, m.BlobKind.ITEMS, start, start + 1), [Reference(limits.MIB, 100 + start)])
+        end.receive(m.Recall(1), ())
+    end.on_unlinked(spec.environment.client)
+    assert events == ["begun", "ended"] * 2 and not end.transfers
 
 
 class End:

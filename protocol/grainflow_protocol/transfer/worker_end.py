@@ -101,7 +101,9 @@ class WorkerEnd:
         elif self._links.connect(client) and client not in self._relayed:
             self._patience_s.setdefault(client, limits.DIRECT_PATIENCE_S)
         else:
-            self._use_relay(client)
+            # Only this transfer ends. Ending a fetch here would hand the worker a message while it is sending one.
+            self._note_relayed(client)
+            self._end(request.key, None)
 
     def _request(self, held: _Held) -> None:
         assert held.request is not None
@@ -123,10 +125,13 @@ class WorkerEnd:
 
     def _use_relay(self, client: int) -> None:
         self._patience_s.pop(client, None)
+        self._note_relayed(client)
+        self._fail_transfers(client)
+
+    def _note_relayed(self, client: int) -> None:
         if client not in self._relayed:
             self._relayed.add(client)
             self._to_broker(m.Reach(client, False), NO_PAYLOAD)
-        self._fail_transfers(client)
 
     def _fail_transfers(self, client: int) -> None:
         for key, held in list(self.transfers.items()):
