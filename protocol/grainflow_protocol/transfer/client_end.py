@@ -96,6 +96,13 @@ class ClientEnd:
     def _is_needed(self, kept: _Kept) -> bool:
         return (job := self._job_of(kept.job)) is not None and job.lacks(kept.start, kept.stop)
 
+    def _take_block(self, fetch: m.Fetch) -> Payload:
+        """It is empty if the block has been freed, or offered again under another key."""
+        place = fetch.id, fetch.start
+        if place in self._blocks and self._blocks[place].key == fetch.key:
+            return self._blocks.pop(place).payload
+        return NO_PAYLOAD
+
     def on_linked(self, peer: int) -> None:
         pass
 
@@ -108,9 +115,7 @@ class ClientEnd:
                 self._results[message.key] = _Kept(message.key, message.id, message.start, message.stop, payload)
                 self._links.send(peer, m.Stored(message.key))
             case m.Fetch():
-                kept, place = self._blocks.get((message.id, message.start)), (message.id, message.start)
-                block = self._blocks.pop(place).payload if kept and kept.key == message.key else NO_PAYLOAD
-                self._links.send(peer, m.Fetched(message.channel, message.key), block)
+                self._links.send(peer, m.Fetched(message.channel, message.key), self._take_block(message))
             case m.Want():
                 self._askers[message.job, message.key] = peer
                 self._to_client(message, payload)

@@ -233,9 +233,10 @@ class Switchboard:
     def _meet(self, peer: _Peer, identity: bytes, kind: int) -> None:
         """The worker answers the knock that it takes with the link's greeting, which tells the client its choice."""
         is_knock = kind in (KNOCK, KNOCK_SHARED)
+        is_chosen = (kind == DATA) if self._is_client else is_knock
         if self._is_client and is_knock:
             self._knock(peer, identity)
-        elif kind == DATA if self._is_client else is_knock:
+        elif is_chosen:
             if kind == KNOCK and peer.memory is not None:
                 peer.memory.close()
                 peer.memory = None

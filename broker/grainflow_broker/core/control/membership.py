@@ -78,8 +78,9 @@ class Membership:
     def _about_direct_links(self, peer: Peer, message: m.Message) -> None:
         clients = self._cluster.clients
         if isinstance(message, m.Introduce) and not isinstance(peer, Supervisor):
-            id = message.peer
-            other = self._cluster.workers.get(id) or self._fetchers.get(id) if type(peer) is Client else clients.get(id)
+            other: Peer | None = clients.get(message.peer)
+            if isinstance(peer, Client):
+                other = self._cluster.workers.get(message.peer) or self._fetchers.get(message.peer)
             if other is not None and features.DIRECT in other.hello.features:
                 other.send(m.Introduce(peer.hello.id, message.offer))
         elif isinstance(message, m.Reach) and isinstance(peer, Worker):
