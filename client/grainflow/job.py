@@ -92,7 +92,7 @@ class Job(BaseJob):
         return call.as_round()
 
     def start(self, /, *args: Any, **kwargs: Any) -> RoundHandle:
-        """Start a round, and return a `RoundHandle` at once. Rounds run in order."""
+        """Start a round, and return a `RoundHandle` at once. Rounds run in order, while you keep it or the job."""
         return RoundHandle(self, self._start(args, kwargs))
 
     def grains(self) -> list[Any]:

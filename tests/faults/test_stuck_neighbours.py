@@ -22,8 +22,9 @@ def test_state_is_rebuilt_where_another_clients_cancelled_grain_hangs(tcp, book,
     with tcp.client().job(Tally, range(4)) as job:
         job.run("a")
         with tcp.client() as other:
-            other.job(getattr(book, how), [0]).start()
+            stuck = other.job(getattr(book, how), [0]).start()  # it would be cancelled if nothing referred to it
             eventually(book.holders)
+        assert stuck.done()
         assert job.start("b").result(60).results == [[item, "a", "b"] for item in range(4)]
     assert "worker w is stuck in a grain that was cancelled" in caplog.text
 
