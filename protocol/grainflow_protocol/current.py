@@ -6,6 +6,7 @@ import contextlib
 import os
 import struct
 import threading
+from _blake2 import blake2b  # hashlib's own, without the 5 ms that a first grain would wait for OpenSSL
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,9 +134,7 @@ def report(**values: Any) -> None:
 
 
 def _key(identity: Identity, purpose: bytes) -> bytes:
-    import hashlib  # imported late, since it loads OpenSSL
-
-    return hashlib.blake2b(_IDENTITY.pack(*identity), digest_size=32, person=purpose).digest()
+    return blake2b(_IDENTITY.pack(*identity), digest_size=32, person=purpose).digest()
 
 
 def _running() -> Running:
