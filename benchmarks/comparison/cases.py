@@ -28,9 +28,9 @@ def checked_seconds(action, is_right):
     return seconds
 
 
-def typical_seconds(action, is_right):
+def typical_seconds(action, is_right, least_runs=1):
     times_s, until_s = [], time.perf_counter() + TRIAL_S
-    while not times_s or time.perf_counter() < until_s:
+    while len(times_s) < least_runs or time.perf_counter() < until_s:
         times_s.append(checked_seconds(action, is_right))
     return median(times_s)
 
@@ -173,7 +173,8 @@ def arrays(system):
         return len(results) == len(items) and all(map(np.array_equal, results, items))
 
     def trial(chunk):
-        seconds = typical_seconds(lambda: system.map_large(grains.no_op, items, chunk), is_right)
+        # Memory that a virtual machine has not touched lately can make any one run several times slower.
+        seconds = typical_seconds(lambda: system.map_large(grains.no_op, items, chunk), is_right, least_runs=5)
         return {"arrays": sum(item.nbytes for item in items) / 1e6 / seconds}
 
     return trial
