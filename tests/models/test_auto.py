@@ -47,6 +47,15 @@ def test_it_comes_near_the_best_fixed_size(seed):
     assert rate >= (0.9 if spills >= fits else 0.45) * best and shortages < 40
 
 
+@pytest.mark.parametrize("each_s", [0.001, 0.005, 0.02, 0.1])
+def test_calls_last_seconds_only_where_that_pays(each_s):
+    gaining, flat = Tuner(), Tuner()
+    rate, _ = run(gaining, lambda size: 0.3 + each_s * size, 10_000, 300)
+    run(flat, lambda size: 0.001 + each_s * size, 10_000, 300)
+    assert rate > 0.85 / each_s and gaining.best * each_s < 5
+    assert flat.best * each_s < 0.25
+
+
 def test_it_backs_off_hours_in_and_grows_again():
     tuner, seconds_for = Tuner(), lambda size: 0.05 + 1e-5 * size
     run(tuner, seconds_for, 1000, 20_000)

@@ -14,8 +14,9 @@ from grainflow_protocol.wire import limits
 
 _PERIOD_S = 0.01
 _PERIOD_CALLS = 2
-_LONG_CALL_S = 1.0  # longer calls make workers finish apart, so they must gain more
-_GAIN_UP, _GAIN_DOWN, _GAIN_WHEN_LONG = 1.01, 1.05, 1.1
+_GAIN_UP, _GAIN_DOWN = 1.01, 1.05
+# A long call is slow to cancel, and keeps other jobs waiting, so each of its seconds must gain this much more.
+_GAIN_PER_S, _MOST_GAIN_UP = 0.02, 1.1
 _LARGE_GAIN = 1.8  # the cost of a call is still mostly fixed, so the next step is longer
 _WORTH_A_RISK = 1.03  # the expected gain for which a size is tried that may not fit
 _LEAST_STEP = 1.2
@@ -88,7 +89,7 @@ class Tuner:
             self._rate = (self._rate + rate) / 2 if self._rate else rate
             self._rest()
             return
-        needed = _GAIN_DOWN if self.size < self.best else _GAIN_WHEN_LONG if call_s > _LONG_CALL_S else _GAIN_UP
+        needed = _GAIN_DOWN if self.size < self.best else min(_GAIN_UP + _GAIN_PER_S * call_s, _MOST_GAIN_UP)
         if (gain := rate / self._rate) < needed:
             self._turn()
             return
