@@ -12,7 +12,7 @@ import reprlib
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import timedelta
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -113,7 +113,8 @@ class Kept(payloads.Referenced, Generic[P, R]):
 
     def _get(self, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         load = functools.partial(self._load, args, kwargs)
-        if current.kept_values is not None and (loaded := current.kept_values.get(request, load)) is not None:
+        label = functools.partial(self._label, args, kwargs)
+        if current.kept_values is not None and (loaded := current.kept_values.get(request, load, label)) is not None:
             self._scope.update(loaded.assigned)
             if loaded.state:
                 current.device().state = loaded.state[0]
@@ -136,6 +137,19 @@ class Kept(payloads.Referenced, Generic[P, R]):
         value = self._function(*args, **kwargs)
         assigned = {name: it for name, it in scope.items() if before.get(name, before) is not it and name[:2] != "__"}
         return _Loaded(value, assigned, () if device.state is state else (device.state,))
+
+    def _label(self, args: tuple[Any, ...], kwargs: dict[str, Any], sent: Iterable[bytes | None]) -> str:
+        """The call as `status` shows it to everyone, given the values of the job's variables."""
+        try:
+            names = list(inspect.signature(self._function, follow_wrapped=False).parameters)
+        except (TypeError, ValueError):
+            names = []
+        private = (value for name, value in os.environb.items() if _SECRET_NAME.search(os.fsdecode(name)))
+        secrets = [b"://", *filter(None, (*sent, *private))]  # a URL may hold a password
+        show = functools.partial(_shown, secrets)
+        by_position = map(show, itertools.chain(names, itertools.repeat("")), args)
+        by_name = (f"{name}={show(name, value)}" for name, value in kwargs.items())
+        return f"{self.__name__}({', '.join([*by_position, *by_name])})"
 
     def __repr__(self) -> str:
         return f"<kept function {self.__qualname__}>"
@@ -175,7 +189,6 @@ class Kept(payloads.Referenced, Generic[P, R]):
             modules |= {self.__module__.partition(".")[0]}
         return Request(
             self.name,
-            f"{self.__name__}({_shown_arguments(self._function, args, kwargs)})",
             code,
             arguments,
             self._idle_s,
@@ -216,32 +229,15 @@ def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and type(value) in {*_PLAIN, float} and value == default)
 
 
-def _shown_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    try:
-        names = list(inspect.signature(function, follow_wrapped=False).parameters)
-    except (TypeError, ValueError):
-        names = []
-    by_position = map(_shown, itertools.chain(names, itertools.repeat("")), args)
-    return ", ".join([*by_position, *(f"{name}={_shown(name, value)}" for name, value in kwargs.items())])
-
-
-def _shown(parameter: str, value: Any) -> str:
+def _shown(secrets: list[bytes], parameter: str, value: Any) -> str:
     if isinstance(value, Device):
         return "device"
-    if type(value) not in {*_PLAIN, float, File} or (type(value) in (str, bytes) and _may_be_secret(parameter, value)):
-        return f"<{type(value).__name__}>"
-    return reprlib.repr(value)
-
-
-def _may_be_secret(parameter: str, text: str | bytes) -> bool:
-    """Everyone who can see the cluster's status sees a kept value's arguments. A URL may hold a password."""
-    if current.kept_values is None:
-        return True  # only a worker shows them
-    data = text.encode(errors="replace") if isinstance(text, str) else text
-    sent = current.kept_values.sent_variables()
-    private = (value for name, value in os.environb.items() if _SECRET_NAME.search(os.fsdecode(name)))
-    known = filter(None, (*sent.values(), *private))
-    return bool(_SECRET_NAME.search(parameter)) or any(each in data for each in (b"://", *known))
+    if type(value) in (str, bytes):
+        data = value.encode(errors="replace") if isinstance(value, str) else value
+        is_shown = not (_SECRET_NAME.search(parameter) or any(each in data for each in secrets))
+    else:
+        is_shown = type(value) in {*_PLAIN, float, File}
+    return reprlib.repr(value) if is_shown else f"<{type(value).__name__}>"
 
 
 class _Contents(Contents):

@@ -85,7 +85,7 @@ class KeptValues:
             if all(self._workspaces.module_digest(job, name) == theirs.versions[name] for name in missing):
                 ours.adopt(theirs, missing)
 
-    def get(self, request: Request, load: Callable[[], Any]) -> Any:
+    def get(self, request: Request, load: Callable[[], Any], label: Callable[[Iterable[bytes | None]], str]) -> Any:
         """What `load` has returned, now or earlier. `None` if the caller must keep that by itself."""
         if (job := self._workspaces.job) is None or job.is_closed:
             return None
@@ -93,6 +93,7 @@ class KeptValues:
         if (known := in_use.get(key := request.key)) is None or (entry := known()) is None:
             if forks.is_child:
                 return None if (entry := self._find(request, job)) is None else entry.value
+            request = request._replace(label=label(job.spec.environment.variables.values()))
             runner = current.runner()
             timing = contextlib.nullcontext() if runner is None else runner.timing_as_setup()
             with timing, self._loading.setdefault(key, threading.RLock()):
@@ -189,10 +190,6 @@ class KeptValues:
             self._check_memory_at_s = now_s + _CHECK_MEMORY_S
             if host.is_short():
                 self._drop(_first((it for it in self._entries if not it.jobs), lambda it: it.used_s))
-
-    def sent_variables(self) -> dict[str, bytes | None]:
-        """The running job's, whose values no label may show."""
-        return {} if (job := self._workspaces.job) is None else job.spec.environment.variables
 
     def listed(self) -> list[KeptValue]:
         """For the broker. It counts as telling it."""

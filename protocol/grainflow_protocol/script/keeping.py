@@ -13,7 +13,6 @@ from grainflow_protocol.wire.messages import JobSpec
 
 class Request(NamedTuple):
     name: str  # of the function, with its module
-    label: str  # for `status`
     code: bytes  # a digest of the function and of what it captures
     arguments: bytes
     idle_s: float
@@ -22,6 +21,7 @@ class Request(NamedTuple):
     reads_arguments: bool  # of the command line
     imports_by_name: bool  # so it may use any module
     is_named: bool  # as a lambda or a `partial` is not
+    label: str = ""  # for `status`; the worker fills it in when a job first uses the value
 
     @property
     def key(self) -> Hashable:
